@@ -1,0 +1,67 @@
+"""What the rest of the agent knows about networking."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+# Every guest has the same addresses, and so has its gateway. A snapshot holds them, in the guest's routes and its
+# ARP cache, so they can never change.
+GUEST_ADDRESS = "169.254.0.21"
+GATEWAY_ADDRESS = "169.254.0.22"  # also the guest's DNS server
+PREFIX_LENGTH = 30
+GUEST_MAC = "02:fc:00:00:00:05"
+GATEWAY_MAC = "02:fc:00:00:00:06"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One sandbox's place on the network: a namespace of its own with a tap and a firewall in it."""
+
+    index: int
+    tap_fd: int | None
+    """An open, non-blocking tap with no packet information and no vnet header. None when there is no network."""
+
+
+class Network(ABC):
+    """Hands out slots.
+
+    Through a slot a guest reaches the internet and DNS, and never the host, another slot, a private range or a
+    cloud's metadata service. The firewall is in place before `acquire` returns. Everything a network makes vanishes
+    with the process that opened it, even after SIGKILL.
+    """
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """A few words for the operator: what carries guest traffic, or why nothing does."""
+
+    @abstractmethod
+    async def acquire(self) -> Slot:
+        """Return a slot that no guest has used. Safe to call concurrently and to cancel."""
+
+    @abstractmethod
+    async def release(self, slot: Slot) -> None:
+        """Close the slot's tap and remove all that belongs to it. Never raises."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release every slot and stop every helper process."""
+
+
+class NoNetwork(Network):
+    """Guests get a network card that is plugged into nothing."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    @property
+    def description(self) -> str:
+        return f"none ({self._reason})"
+
+    async def acquire(self) -> Slot:
+        return Slot(index=0, tap_fd=None)
+
+    async def release(self, slot: Slot) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""What the control plane and the host agent share, and the CLI that composes them."""
