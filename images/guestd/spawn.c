@@ -1,0 +1,132 @@
+/* Starting a process. */
+#include "guestd.h"
+#include <grp.h>
+#include <sys/syscall.h>
+
+enum { WANTS_STDIN = 1, MAX_GROUPS = 256, USER_VARIABLES = 3 };
+enum { IN, OUT, ERR, REPORT, PIPES };
+
+struct launch {
+    struct user user;
+    gid_t groups[MAX_GROUPS];
+    int group_count;
+    char cwd[PATH_MAX];
+    const char **arguments, **environment;
+    int pipes[PIPES][2];
+};
+
+static const char **get_list(struct reader *r, size_t spare) {
+    size_t count = get_u32(r);
+    if (count > r->left) {
+        r->bad = true;
+        count = 0;
+    }
+    const char **list = must(calloc(count + spare + 1, sizeof *list));
+    for (size_t i = 0; i < count; i++) list[i] = get_text(r);
+    return list;
+}
+
+static void set_default(const char **environment, char *storage, const char *prefix, const char *value) {
+    for (; *environment; environment++)
+        if (!strncmp(*environment, prefix, strlen(prefix))) return;
+    snprintf(storage, PATH_MAX + 16, "%s%s", prefix, value);
+    *environment = storage;
+}
+
+/* Moving a process into a cgroup waits for an RCU grace period. Being born there does not. */
+static pid_t fork_into_workload(void) {
+    struct {
+        uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls, set_tid, set_tid_size, cgroup;
+    } arguments = {.flags = 0x200000000 /* CLONE_INTO_CGROUP */, .exit_signal = SIGCHLD};
+    arguments.cgroup = (uint64_t)workload_cgroup;
+    pid_t pid = workload_cgroup < 0 ? -1 : (pid_t)syscall(SYS_clone3, &arguments, sizeof arguments);
+    return pid < 0 ? fork() : pid;
+}
+
+/* libc did not see this fork, so its wrappers that act on every thread must not be used. */
+static bool become(const struct launch *l) {
+    if (!is_init && l->user.uid == getuid()) return true;
+    return !syscall(SYS_setgroups, l->group_count, l->groups) && !syscall(SYS_setgid, l->user.gid) &&
+           !syscall(SYS_setuid, l->user.uid);
+}
+
+static _Noreturn void run_child(struct launch *l) {
+    struct spawn_failure failure = {0};
+    reset_signals();
+    setsid();
+    dup2(l->pipes[IN][0], 0);
+    dup2(l->pipes[OUT][1], 1);
+    dup2(l->pipes[ERR][1], 2);
+    /* Opening /dev/stdout checks the owner of the pipe behind it. */
+    for (int pipe = IN; pipe <= ERR; pipe++)
+        if (l->pipes[pipe][1] >= 0 && fchown(pipe, l->user.uid, l->user.gid)) break;
+    if (become(l) && !(failure.in_cwd = chdir(l->cwd) != 0)) {
+        environ = (char **)l->environment;
+        execvp(l->arguments[0], (char **)l->arguments);
+    }
+    failure.error = errno;
+    _exit(write(l->pipes[REPORT][1], &failure, sizeof failure) < 0 ? 126 : 127);
+}
+
+static int take(int *fd) {
+    int taken = *fd;
+    *fd = -1;
+    if (taken >= 0) fcntl(taken, F_SETFL, O_NONBLOCK);
+    return taken;
+}
+
+static struct process *launch(struct stream *s, struct launch *l, bool wants_stdin) {
+    struct process *p = NULL;
+    memset(l->pipes, -1, sizeof l->pipes);
+    bool ready = wants_stdin || (l->pipes[IN][0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0;
+    for (int i = wants_stdin ? IN : OUT; ready && i < PIPES; i++) ready = !pipe2(l->pipes[i], O_CLOEXEC);
+    pid_t pid = ready ? fork_into_workload() : -1;
+    if (pid == 0) run_child(l);
+    if (pid < 0) {
+        stream_fail(s, errno, "fork");
+    } else {
+        p = must(malloc(sizeof *p));
+        *p = (struct process){
+            .pid = pid,
+            .program = must(strdup(l->arguments[0])),
+            .cwd = must(strdup(l->cwd)),
+            .report = take(&l->pipes[REPORT][0]),
+            .input = take(&l->pipes[IN][1]),
+            .outputs = {{p, take(&l->pipes[OUT][0]), 1, 0}, {p, take(&l->pipes[ERR][0]), 2, 0}},
+        };
+    }
+    for (int i = 0; i < 2 * PIPES; i++) close_fd(&l->pipes[i / 2][i % 2]);
+    return p;
+}
+
+void op_spawn(struct stream *s, struct reader *r) {
+    static struct launch l;
+    static char variables[USER_VARIABLES][PATH_MAX + 16];
+    const char *user = get_text(r), *cwd = get_text(r), *tag = get_text(r), *note = get_text(r);
+    uint32_t flags = get_u32(r);
+    uint64_t timeout_ms = get_u64(r);
+    l.arguments = get_list(r, 0);
+    l.environment = get_list(r, USER_VARIABLES);
+    if (!l.arguments[0]) r->bad = true;
+
+    if (!stream_malformed(s, r) && user_find(s, user, &l.user) && user_resolve(s, &l.user, cwd, l.cwd)) {
+        l.group_count = MAX_GROUPS;
+        if (getgrouplist(l.user.name, l.user.gid, l.groups, &l.group_count) < 0) {
+            l.groups[0] = l.user.gid;
+            l.group_count = 1;
+        }
+        set_default(l.environment, variables[0], "HOME=", l.user.home);
+        set_default(l.environment, variables[1], "USER=", l.user.name);
+        set_default(l.environment, variables[2], "LOGNAME=", l.user.name);
+        struct process *p = launch(s, &l, flags & WANTS_STDIN);
+        if (p) {
+            p->tag = must(strdup(tag));
+            p->note = must(strdup(note));
+            p->deadline_ms = timeout_ms ? now_ms() + timeout_ms : 0;
+            s->process = p;
+            processes_add(p);
+        }
+    }
+    free(l.arguments);
+    free(l.environment);
+}
