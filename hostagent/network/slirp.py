@@ -1,0 +1,115 @@
+"""An uplink that needs no root: slirp4netns turns the hub's packets into ordinary sockets of the host."""
+
+import asyncio
+import contextlib
+import resource
+import socket
+from pathlib import Path
+
+import structlog
+
+from hostagent.network.child import Child
+from hostagent.network.requirements import find_program
+from hostagent.network.uplink import Uplink
+from ramet.errors import SetupError
+
+log = structlog.get_logger(__name__)
+
+_START_TIMEOUT_S = 30
+_FIRST_RESTART_DELAY_S = 0.1
+_LAST_RESTART_DELAY_S = 5.0
+
+
+class SlirpUplink(Uplink):
+    description = "slirp4netns"
+    interface = "uplink"
+    dns_address = "10.0.2.3"
+
+    def __init__(self) -> None:
+        self._slirp4netns = find_program("slirp4netns", package="slirp4netns")
+        self._nsenter = find_program("nsenter", package="util-linux")
+        self._child: Child | None = None
+        self._lifeline: socket.socket | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+
+    async def connect(self, hub_pid: int) -> None:
+        *stricter, loosest = confinements()
+        for options in stricter:
+            try:
+                await self._start(hub_pid, options)
+                break
+            except SetupError as error:
+                log.warning("slirp4netns does not start with these options", options=options, reason=str(error))
+        else:
+            options = loosest
+            await self._start(hub_pid, options)
+        self._supervisor = asyncio.create_task(self._keep_running(hub_pid, options))
+
+    async def disconnect(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.cancel()
+            await asyncio.wait([self._supervisor])
+            self._supervisor = None
+        await self._stop()
+
+    async def _keep_running(self, hub_pid: int, options: list[str]) -> None:
+        while self._child is not None:
+            log.warning("slirp4netns died, and guests' open connections with it", ending=await self._child.wait())
+            await self._stop()
+            delay_s = _FIRST_RESTART_DELAY_S
+            while self._child is None:
+                await asyncio.sleep(delay_s)
+                try:
+                    await self._start(hub_pid, options)
+                except (SetupError, OSError) as error:
+                    log.error("cannot restart slirp4netns", reason=str(error))
+                    delay_s = min(2 * delay_s, _LAST_RESTART_DELAY_S)
+
+    async def _start(self, hub_pid: int, options: list[str]) -> None:
+        # slirp4netns exits at any event on its exit fd, such as the hang-up when the agent dies.
+        lifeline, exit_end = socket.socketpair()
+        self._lifeline = lifeline
+        lifeline.setblocking(False)
+        with exit_end, exit_end.dup() as ready_end:
+            # In the hub's user namespace it has no power over the host, even when the agent is root.
+            command = [self._nsenter, f"--user=/proc/{hub_pid}/ns/user", "--preserve-credentials", self._slirp4netns]
+            command += ["--configure", "--cidr=10.0.2.0/24", "--disable-host-loopback", *options]
+            command += [f"--exit-fd={exit_end.fileno()}", f"--ready-fd={ready_end.fileno()}"]
+            command += ["--netns-type=path", f"/proc/{hub_pid}/ns/net", self.interface]
+            try:
+                child = self._child = await Child.start(command, [exit_end.fileno(), ready_end.fileno()], env={})
+            except BaseException:
+                lifeline.close()
+                raise
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                if await asyncio.get_running_loop().sock_recv(lifeline, 1):
+                    _allow_many_sockets(child.pid)
+                    return
+                ending = await child.wait()
+        except TimeoutError:
+            ending = f"not ready after {_START_TIMEOUT_S} s"
+        await self._stop()
+        raise SetupError(f"slirp4netns did not start ({ending})")
+
+    async def _stop(self) -> None:
+        if self._lifeline is not None:
+            self._lifeline.close()
+        if self._child is not None:
+            await self._child.stop()
+        self._child = self._lifeline = None
+
+
+def confinements(resolv_conf: Path = Path("/etc/resolv.conf")) -> list[list[str]]:
+    """The options that confine slirp4netns itself, strictest first."""
+    choices = [["--enable-sandbox", "--enable-seccomp"], ["--enable-seccomp"], []]
+    # Its sandbox holds only /etc and /run. With the file elsewhere, as under WSL, it would start but resolve nothing.
+    target = resolv_conf.resolve()
+    return choices if target.is_relative_to("/etc") or target.is_relative_to("/run") else choices[1:]
+
+
+def _allow_many_sockets(pid: int) -> None:
+    # Every flow of every guest is a socket of this one process, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ProcessLookupError):
+        resource.prlimit(pid, resource.RLIMIT_NOFILE, (hard, hard))
