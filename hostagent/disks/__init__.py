@@ -1,0 +1,1 @@
+"""Root disks: a chain of read-only layers under one writable layer."""

@@ -1,0 +1,106 @@
+"""Disks as chains of qcow2 files.
+
+No file names the one below it: the chain is given in full each time it is opened. So a layer is the same bytes on
+every host and under any path, and QEMU never follows a name found in a file.
+"""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hostagent.disks.base import Disk, Disks
+from hostagent.programs import run
+from ramet.errors import RametError
+from ramet.tasks import SingleFlight
+
+Options = dict[str, Any]
+Monitor = Callable[[str, Options], Awaitable[object]]
+
+
+def _node(path: Path, backing: Options | str | None) -> Options:
+    # Locks are useless on files that never change. Flushes are dropped because QEMU would wait for them with the VM
+    # stopped, and a running VM does not survive a power cut anyway: sealed layers are synced when they must be.
+    file = {"driver": "file", "filename": str(path), "locking": "off", "cache": {"no-flush": True}}
+    return {"driver": "qcow2", "file": file, "backing": backing}
+
+
+def _writable_node(name: str, path: Path, backing: str | None) -> Options:
+    return {**_node(path, backing), "node-name": name, "discard": "unmap"}
+
+
+def _chain(layers: Sequence[Path]) -> Options | None:
+    return _node(layers[-1], _chain(layers[:-1])) if layers else None
+
+
+class Qcow2Disk(Disk):
+    """Whoever opens the chain takes `blockdevs`, and then gives the disk its QMP monitor."""
+
+    def __init__(self, disks: "Qcow2Disks", layers: Sequence[Path], upper: Path, size_mb: int) -> None:
+        self._disks, self._size_mb = disks, size_mb
+        self._generation = 0
+        self._staged: str | None = None
+        self.monitor: Monitor | None = None
+        self.top = "upper0"
+        self.blockdevs = [
+            {**_node(path, f"layer{depth - 1}" if depth else None), "node-name": f"layer{depth}", "read-only": True}
+            for depth, path in enumerate(layers)
+        ]
+        self.blockdevs.append(_writable_node(self.top, upper, f"layer{len(layers) - 1}"))
+
+    async def stage(self, next_upper: Path) -> None:
+        assert self.monitor is not None
+        unused, self._staged = self._staged, None
+        if unused:
+            with suppress(RametError):
+                await self.monitor("blockdev-del", {"node-name": unused})
+        await self._disks.create_empty(next_upper, self._size_mb)
+        self._generation += 1
+        name = f"upper{self._generation}"
+        await self.monitor("blockdev-add", _writable_node(name, next_upper, None))
+        self._staged = name
+
+    async def seal(self) -> None:
+        assert self.monitor is not None and self._staged is not None
+        await self.monitor("blockdev-snapshot", {"node": self.top, "overlay": self._staged})
+        self.top, self._staged = self._staged, None
+
+    async def close(self) -> None:
+        self.monitor = None
+
+
+class Qcow2Disks(Disks):
+    format = "qcow2"
+
+    def __init__(self) -> None:
+        self._empty: dict[int, bytes] = {}
+        self._creating = SingleFlight[bytes]()
+
+    async def create_empty(self, path: Path, size_mb: int) -> None:
+        """An empty layer is the same few bytes every time, so qemu-img runs only for the first of each size."""
+
+        async def first() -> bytes:
+            await run("qemu-img", "create", "-q", "-f", "qcow2", path, f"{size_mb}M")
+            return path.read_bytes()
+
+        if size_mb not in self._empty:
+            self._empty[size_mb] = await self._creating.run(str(size_mb), first)
+        path.write_bytes(self._empty[size_mb])
+
+    async def open(self, layers: Sequence[Path], upper: Path, size_mb: int) -> Disk:
+        await self.create_empty(upper, size_mb)
+        return Qcow2Disk(self, layers, upper, size_mb)
+
+    async def import_raw(self, image: Path, layer: Path) -> None:
+        await run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", image, layer)
+
+    async def squash(self, layers: Sequence[Path], keep: int, merged: Path, size_mb: int) -> None:
+        if keep == 0:
+            await run("qemu-img", "convert", "-O", "qcow2", f"json:{json.dumps(_chain(layers))}", merged)
+            return
+        # Moving an empty layer from the top of the chain onto its bottom fills it with all that lies between.
+        await self.create_empty(merged, size_mb)
+        on_top = f"json:{json.dumps(_chain([*layers, merged]))}"
+        await run("qemu-img", "rebase", "-q", "-b", layers[0], "-F", "qcow2", on_top)
+        await run("qemu-img", "rebase", "-q", "-u", "-f", "qcow2", "-b", "", merged)

@@ -1,0 +1,1 @@
+"""Hypervisors, behind one interface."""

@@ -1,0 +1,84 @@
+"""QEMU's command line.
+
+The machine described here is part of every snapshot's device state. Any change that a guest could see needs a new
+MACHINE_VERSION, with the old machine kept for the snapshots that have it.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Literal
+
+from hostagent import host
+from hostagent.disks.qcow2 import Qcow2Disk
+from hostagent.engines.base import VmSpec
+from hostagent.guest.kernel import BootFiles
+from hostagent.network.base import GUEST_MAC
+from ramet.errors import SetupError
+from ramet.files import MIB
+
+PROGRAM = "qemu-system-x86_64"
+MACHINE_VERSION = 1
+
+Accelerator = Literal["kvm", "tcg"]
+
+# x86-64-v2, which NumPy's wheels need. Anything newer is slow to emulate, and libraries would prefer it.
+_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,-svm"
+
+
+@dataclass(frozen=True)
+class Descriptors:
+    monitor: int
+    guest_listener: int
+    state: int | None
+
+
+def accelerator_options(accelerator: Accelerator) -> list[str]:
+    if accelerator == "kvm":
+        return ["-accel", "kvm", "-cpu", "host"]
+    return ["-accel", "tcg,tb-size=32", "-cpu", _EMULATED_CPU]
+
+
+def kernel_arguments(accelerator: Accelerator) -> str:
+    # With -no-reboot, a panic or a reboot ends the process.
+    arguments = "console=ttyS0 quiet panic=-1 reboot=t i8042.noaux i8042.nomux i8042.nopnp cryptomgr.notests"
+    if accelerator == "tcg":
+        # An emulated guest reads the host's TSC and hangs when it tries to calibrate it. It does not speculate.
+        arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable no_timer_check mitigations=off"
+    return arguments
+
+
+def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[str]:
+    if not isinstance(spec.disk, Qcow2Disk):
+        raise SetupError("The QEMU engine needs qcow2 disks.")
+    memory = {
+        "qom-type": "memory-backend-file",
+        "id": "ram",
+        "size": spec.resources.memory_mb * MIB,
+        "mem-path": str(spec.memory),
+        "share": False,
+        "merge": False,
+        "dump": False,
+    }
+    tap = spec.slot.tap_fd
+    # There is no balloon on purpose: QEMU's would punch holes in the memory file that other VMs share.
+    options = [
+        *(PROGRAM, "-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"),
+        *accelerator_options(accelerator),
+        *("-smp", str(spec.resources.cpu_count), "-m", str(spec.resources.memory_mb), "-object", json.dumps(memory)),
+        # Device state saved without RAM has no configuration section, so the loader must not expect one.
+        *("-global", "migration.send-configuration=off"),
+        *("-chardev", f"socket,id=monitor,fd={fds.monitor}", "-mon", "chardev=monitor,mode=control"),
+        *("-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console"),
+        *(option for node in spec.disk.blockdevs for option in ("-blockdev", json.dumps(node))),
+        *("-device", f"virtio-blk-device,drive={spec.disk.top}"),
+        *("-netdev", "hubport,id=net,hubid=0" if tap is None else f"tap,id=net,fd={tap}"),
+        *("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
+        *("-chardev", f"socket,id=guestd,fd={fds.guest_listener},server=on,wait=on"),
+        *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=guestd,name=ramet"),
+    ]
+    if isinstance(spec.start, BootFiles):
+        boot = ["-kernel", str(spec.start.kernel), "-initrd", str(spec.start.initramfs)]
+        return [*options, *boot, "-append", kernel_arguments(accelerator)]
+    return [*options, "-incoming", f"fd:{fds.state}"]

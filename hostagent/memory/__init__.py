@@ -1,0 +1,1 @@
+"""Guest memory at rest: layers of changed pages, and the files that restores map."""

@@ -1,0 +1,32 @@
+"""Copying a sparse file as cheaply as its filesystem allows."""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+_FICLONE = 0x40049409
+
+
+def clone(source: Path, target: Path) -> None:
+    with source.open("rb", buffering=0) as old, target.open("xb", buffering=0) as new:
+        try:
+            fcntl.ioctl(new, _FICLONE, old.fileno())
+        except OSError:
+            _copy_data(old.fileno(), new.fileno())
+
+
+def _copy_data(old: int, new: int) -> None:
+    os.ftruncate(new, os.fstat(old).st_size)
+    at = 0
+    while True:
+        try:
+            at = os.lseek(old, at, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(old, at, os.SEEK_HOLE)
+        os.lseek(new, at, os.SEEK_SET)
+        while at < end:
+            at += os.sendfile(new, old, at, end - at)

@@ -1,0 +1,1 @@
+"""The blob store, and the format of what is kept in it."""

@@ -1,0 +1,60 @@
+"""Settings, read from RAMET_* environment variables. docs/configuration.md lists them."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from ramet.errors import SetupError
+
+PREFIX = "RAMET_"
+
+
+def _user_directory(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or Path.home() / default) / "ramet"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+
+    home: Path = Field(default_factory=lambda: _user_directory("XDG_DATA_HOME", ".local/share"))
+    cache: Path = Field(default_factory=lambda: _user_directory("XDG_CACHE_HOME", ".cache"))
+    bind: str = "127.0.0.1"
+    port: int = Field(default=4747, ge=0, le=65535)
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    accel: Literal["auto", "kvm", "tcg"] = "auto"
+    uplink: Literal["auto", "slirp4netns", "none"] = "auto"
+    debian_mirror: str = "http://deb.debian.org"
+
+    max_sandboxes: int = Field(default=1000, ge=1)
+    memory_overcommit: float = Field(default=8, gt=0)
+    memory_reserve_mb: int = Field(default=256, ge=0)
+    disk_reserve_mb: int = Field(default=512, ge=0)
+
+    warm_pool: int = Field(default=2, ge=0)
+    memory_cache_mb: int = Field(default=4096, ge=0)
+    layer_cache_mb: int = Field(default=16384, ge=0)
+    max_chain_depth: int = Field(default=16, ge=3, le=64)
+
+    @field_validator("home", "cache")
+    @classmethod
+    def _absolute(cls, path: Path) -> Path:
+        return path.expanduser().absolute()
+
+
+def load_settings() -> Settings:
+    try:
+        return Settings()
+    except ValidationError as invalid:
+        problems = (f"{PREFIX}{str(e['loc'][0]).upper()}={e['input']}: {e['msg']}." for e in invalid.errors())
+        raise SetupError("\n".join(problems)) from None
+
+
+def unknown_variables() -> list[str]:
+    """RAMET_* variables that are no setting, and so most likely misspelt."""
+    known = {PREFIX + name.upper() for name in Settings.model_fields}
+    ours = (name for name in os.environ if name.startswith(PREFIX) and not name.startswith(PREFIX + "TEST_"))
+    return sorted(name for name in ours if name not in known)

@@ -1,0 +1,79 @@
+"""Background work that has an owner."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, Generic, TypeVar
+
+import structlog
+
+from ramet.errors import RametError, explain
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+def log_failure(what: str, error: BaseException, **context: object) -> None:
+    expected = isinstance(error, RametError | OSError)
+    log.error(f"{what} failed", error=str(explain(error)), exc_info=None if expected else error, **context)
+
+
+class Background:
+    """Keeps tasks alive, logs their failures and ends them on `close`."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def start(self, what: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=what)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def repeat(self, what: str, interval_s: float, step: Callable[[], Awaitable[object]]) -> None:
+        async def loop() -> None:
+            while True:
+                await asyncio.sleep(interval_s)
+                try:
+                    await step()
+                except Exception as error:
+                    log_failure(what, error)
+
+        self.start(what, loop())
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log_failure(task.get_name(), error)
+
+    async def wait(self) -> None:
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.wait()
+
+
+class SingleFlight(Generic[T]):
+    """Runs a piece of work once, however many ask for it meanwhile. A caller that gives up does not stop it."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, asyncio.Task[T]] = {}
+
+    async def run(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        task = self._running.get(key)
+        if task is None or task.done():
+            task = self._running[key] = asyncio.create_task(work())
+            task.add_done_callback(lambda done: self._forget(key, done))
+        return await asyncio.shield(task)
+
+    def _forget(self, key: str, task: asyncio.Task[T]) -> None:
+        if self._running.get(key) is task:
+            del self._running[key]
+        if not task.cancelled():
+            task.exception()  # Those who still wait get it. If none does, it is of no interest.
+
+    async def wait(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running.values())

@@ -1,0 +1,85 @@
+"""What both services' HTTP APIs have in common: errors in the shape that E2B's SDKs parse, and bounded bodies."""
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic_core import ErrorDetails
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ramet.errors import Busy, InvalidRequest, NotFound, RametError, explain
+from ramet.tasks import log_failure
+from ramet.wire import Failure
+
+
+def failure(error: RametError, status: int | None = None) -> Failure:
+    return Failure(code=status or error.status, message=str(error), error_code=error.code)
+
+
+def error_response(error: RametError, status: int | None = None) -> JSONResponse:
+    # The SDK repeats any request that gets a 429 or a 503, unless told not to. A refusal should be quick.
+    retry = "true" if isinstance(error, Busy) else "false"
+    body = failure(error, status)
+    return JSONResponse(body.model_dump(), body.code, headers={"Should-Retry": retry})
+
+
+def invalid(problems: list[ErrorDetails]) -> InvalidRequest:
+    """Name each field that is wrong. Values are left out, as they may be secrets."""
+    sentences = []
+    for problem in problems[:10]:
+        field = ".".join(str(part) for part in problem["loc"] if part not in ("body", "query", "[key]"))
+        if problem["type"] == "json_invalid":
+            sentences.append(f"The body is not valid JSON: {problem.get('ctx', {}).get('error')}.")
+        elif problem["type"] == "extra_forbidden":
+            sentences.append(f"Ramet does not support the option {field}.")
+        else:
+            sentences.append(f"{field or 'The body'}: {problem['msg'].removeprefix('Value error, ')}.")
+    return InvalidRequest(" ".join(sentences).encode(errors="replace").decode())
+
+
+class _Guard:
+    """Bounds request bodies, and answers whatever a route raises."""
+
+    def __init__(self, app: ASGIApp, max_body_bytes: int) -> None:
+        self._app = app
+        self._max_body_bytes = max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def bounded_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > self._max_body_bytes:
+                raise HTTPException(413, f"The request body is over {self._max_body_bytes} bytes.")
+            return message
+
+        try:
+            await self._app(scope, bounded_receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as raised:
+            error = explain(raised)
+            if error.status == 500:
+                log_failure("request", raised, path=scope.get("path"))
+            await error_response(error)(scope, receive, send)
+
+
+def new_app(title: str, max_body_bytes: int) -> FastAPI:
+    app = FastAPI(title=title, docs_url=None, redoc_url=None, redirect_slashes=False)
+    app.add_middleware(_Guard, max_body_bytes=max_body_bytes)
+
+    @app.exception_handler(RequestValidationError)
+    async def on_invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+        return error_response(invalid(list(error.errors())))
+
+    @app.exception_handler(HTTPException)
+    async def on_http_error(request: Request, error: HTTPException) -> JSONResponse:
+        if error.status_code in (404, 405):
+            message = f"Ramet has no route {request.method} {request.url.path}."
+            return error_response(NotFound(message), error.status_code)
+        return error_response(InvalidRequest(error.detail), error.status_code)
+
+    return app

@@ -1,0 +1,70 @@
+"""The messages of the host agent's API, which the control plane calls."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, StringConstraints
+
+AGENT_PREFIX = "/agent/v1"
+AGENT_TOKEN_HEADER = "ramet-agent-token"
+SANDBOX_ID_HEADER = "e2b-sandbox-id"
+
+Identifier = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,127}$")]
+Purpose = Literal["fork", "pause", "snapshot"]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Resources(Message):
+    cpu_count: int
+    memory_mb: int
+    disk_mb: int
+
+
+class Start(Message):
+    epoch: int
+    snapshot_id: Identifier
+    resources: Resources
+    access_token: str
+    envs: dict[str, str] = {}
+    """Added to those that the snapshot holds."""
+    from_disk: bool = False
+    """Boot the snapshot's disk, and leave its memory unused."""
+
+
+class Capture(Message):
+    epoch: int
+    snapshot_id: Identifier
+    purpose: Purpose
+    """A fork's snapshot lives in the agent's memory, a pause's on the host's disk, and the rest in the blob store."""
+    require_answer: bool = False
+
+
+class Captured(Message):
+    stopped_ms: float
+    """How long the workload stood still."""
+
+
+class Ended(Message):
+    epoch: int
+    reason: str
+
+
+class Report(Message):
+    running: dict[str, int]
+    """The epoch of every sandbox that the host holds."""
+    ended: dict[str, Ended]
+    """Sandboxes that ended lately without being told to."""
+
+
+class SnapshotStatus(Message):
+    durable: bool
+
+
+class Failure(Message):
+    """The body of every error, in the shape that E2B's SDKs parse."""
+
+    code: int
+    message: str
+    error_code: str
