@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ipaddress import IPv4Network
 
 from pyroute2 import IPRoute
+from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 from pyroute2.netlink.rtnl import RTMGRP_IPV4_IFADDR, RTMGRP_IPV4_ROUTE
 
 _LOCAL_TABLE = 255
@@ -18,7 +19,10 @@ def follow_host_addresses() -> Iterator[frozenset[IPv4Network]]:
         events.bind((0, RTMGRP_IPV4_IFADDR | RTMGRP_IPV4_ROUTE))
         known = None
         while True:
-            current = _read()
+            try:
+                current = _read()
+            except NetlinkDumpInterrupted:
+                continue  # The list changed while it was being read.
             if current != known:
                 known = current
                 yield current
