@@ -8,12 +8,15 @@ from pathlib import Path
 _FICLONE = 0x40049409
 
 
-def clone(source: Path, target: Path) -> None:
+def clone(source: Path, target: Path) -> bool:
+    """Returns whether the filesystem shared the blocks, which costs next to nothing."""
     with source.open("rb", buffering=0) as old, target.open("xb", buffering=0) as new:
         try:
             fcntl.ioctl(new, _FICLONE, old.fileno())
         except OSError:
             _copy_data(old.fileno(), new.fileno())
+            return False
+    return True
 
 
 def _copy_data(old: int, new: int) -> None:

@@ -1,0 +1,44 @@
+"""Decides whether one more sandbox fits on this host."""
+
+from hostagent import host
+from hostagent.snapshots.layers import Lease
+from ramet.config import Settings
+from ramet.errors import NoCapacity
+from ramet.wire import Resources
+
+# What a sandbox takes from the host soon after it starts, before MemAvailable shows it.
+STARTING_COST_MB = 48
+
+
+class Admission:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._total_mb = host.memory_mb("MemTotal")
+        self._count = self._promised_mb = 0
+
+    def admit(self, resources: Resources, others_starting: int) -> Lease:
+        settings, size_mb = self._settings, resources.memory_mb
+        limit_mb = int(self._total_mb * settings.memory_overcommit)
+        spare_mb = host.memory_mb("MemAvailable") - others_starting * STARTING_COST_MB
+        if self._count >= settings.max_sandboxes:
+            raise NoCapacity(f"The host runs {self._count} sandboxes, which is RAMET_MAX_SANDBOXES. Kill or pause some.")
+        if size_mb > self._total_mb:
+            raise NoCapacity(f"The host has {self._total_mb} MiB of memory, less than the {size_mb} MiB asked for.")
+        if self._promised_mb + size_mb > limit_mb:
+            raise NoCapacity(
+                f"The host has no memory left: sandboxes were promised {self._promised_mb} MiB of the {limit_mb} that "
+                f"RAMET_MEMORY_OVERCOMMIT allows, and this one needs {size_mb}. Kill or pause some."
+            )
+        if spare_mb < settings.memory_reserve_mb + STARTING_COST_MB:
+            raise NoCapacity(
+                f"The host has no memory left: {max(spare_mb, 0)} MiB are available, and RAMET_MEMORY_RESERVE_MB keeps "
+                f"{settings.memory_reserve_mb} for running sandboxes. Kill or pause some."
+            )
+        self._count += 1
+        self._promised_mb += size_mb
+
+        def leave() -> None:
+            self._count -= 1
+            self._promised_mb -= size_mb
+
+        return Lease(leave)

@@ -1,0 +1,144 @@
+"""Capturing a running sandbox as a snapshot.
+
+The VM stands still only while its changed pages are copied and its disk is sealed. Whatever fails, it goes on, and
+the next capture is whole: pages are compared with the last memory that was kept, not with the last that was tried.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+
+import structlog
+
+from hostagent.guest.streams import GuestError
+from hostagent.machine import Launcher
+from hostagent.memory.layer import Pages, write_layer
+from hostagent.sandbox import Sandbox
+from hostagent.snapshots.layers import new_layer
+from hostagent.snapshots.manifest import DiskImage, Layer, Manifest, MemoryImage
+from hostagent.storage import Storage
+from ramet.errors import GuestUnresponsive, RametError
+from ramet.files import MIB
+from ramet.tasks import log_failure
+from ramet.wire import Purpose
+
+log = structlog.get_logger()
+
+ANSWER_TIMEOUT_S = 5
+SYNC_TIMEOUT_S = 20
+# QEMU yields every page written since the restore. Past this much that is copied for nothing, the VM is moved.
+MAX_STALE_BYTES = 128 * MIB
+
+
+async def _answers(request: Awaitable[None], timeout_s: float) -> bool:
+    try:
+        async with asyncio.timeout(timeout_s):
+            await request
+    except (TimeoutError, GuestError):
+        return False
+    return True
+
+
+class Capturer:
+    def __init__(self, storage: Storage, launcher: Launcher) -> None:
+        self._storage, self._launcher = storage, launcher
+
+    async def capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, *, require_answer: bool) -> Manifest:
+        """After a pause the VM is left stopped, for the caller to destroy. If this raises there is no snapshot."""
+        async with sandbox.exclusive:
+            sandbox.check_running()
+            await self._storage.require_room()
+            await self._storage.squasher.catch_up(sandbox.machine.disk_layers)
+            await sandbox.machine.stage_disk()
+            if purpose != "fork":
+                # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
+                await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
+            try:
+                return await self._capture(sandbox, snapshot_id, purpose, require_answer)
+            except BaseException:
+                await self._storage.snapshots.delete(snapshot_id)
+                raise
+
+    async def _capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool) -> Manifest:
+        machine, storage = sandbox.machine, self._storage
+        is_deep = len(storage.squasher.shorten(machine.disk_layers)) < len(machine.disk_layers)
+        moves = purpose != "pause" and (is_deep or machine.stale_bytes > MAX_STALE_BYTES)
+        state, began = new_layer("state"), time.monotonic()
+        stopped, frozen = True, False
+
+        async def go_on() -> None:
+            nonlocal stopped
+            stopped = False
+            await sandbox.machine.vm.resume()
+            await self._wake(sandbox, frozen)
+            log.debug("sandbox stood still", sandbox=sandbox.id, ms=round((time.monotonic() - began) * 1000, 1))
+
+        try:
+            with storage.layers.pin([state]):
+                frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+                if require_answer and not frozen:
+                    raise GuestUnresponsive(f"The guest did not answer in {ANSWER_TIMEOUT_S} s, so it was not paused.")
+                await machine.vm.pause()
+                pages = await machine.vm.save(storage.layers.path(state))
+                await machine.seal_disk()
+                if purpose != "pause" and not moves:
+                    await go_on()
+                manifest = await self._record(sandbox, snapshot_id, state, pages, frozen)
+            if purpose == "pause":
+                await storage.snapshots.persist(snapshot_id)
+                sandbox.disconnect("it is paused; connect to it to resume it")
+            elif moves:
+                await self._move(sandbox, manifest)
+                await go_on()
+        except BaseException:
+            if stopped:
+                with suppress(RametError):  # It has died, which the first error tells better.
+                    await go_on()
+            raise
+        storage.squasher.consider(manifest)
+        return manifest
+
+    @staticmethod
+    async def _wake(sandbox: Sandbox, answered_before: bool) -> None:
+        # The request stands even if we stop waiting: a guest that comes round later finds it behind the freeze.
+        await _answers(sandbox.guest.wake(), ANSWER_TIMEOUT_S if answered_before else 0.1)
+
+    async def _record(self, sandbox: Sandbox, snapshot_id: str, state: Layer, pages: Pages, frozen: bool) -> Manifest:
+        machine, storage = sandbox.machine, self._storage
+        layer = new_layer("memory", lender=machine.disk_layers[-1])
+        with storage.layers.pin([layer]):
+            async with storage.memory.open(machine.memory_layers, machine.resources.memory_mb) as previous:
+                changed = await asyncio.to_thread(write_layer, storage.layers.path(layer), pages.pieces(), previous)
+            machine.stale_bytes = pages.size - changed
+            machine.rebase_memory((*storage.squasher.shorten(machine.memory_layers), layer))
+        manifest = Manifest(
+            id=snapshot_id,
+            parent=sandbox.origin,
+            resources=machine.resources,
+            workload=sandbox.workload,
+            disk=DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.disk_layers)),
+            memory=MemoryImage(host_class=machine.host_class, state=state, layers=machine.memory_layers, frozen=frozen),
+        )
+        storage.snapshots.add(manifest)
+        sandbox.origin = snapshot_id
+        return manifest
+
+    async def _move(self, sandbox: Sandbox, manifest: Manifest) -> None:
+        """Put a stopped sandbox in a new VM restored from its own snapshot. Its streams and connections go on."""
+        old = sandbox.machine
+        try:
+            new = await self._launcher.restore(manifest, borrowed_slot=old.slot)
+        except Exception as error:
+            log_failure("moving a sandbox onto its snapshot", error, sandbox=sandbox.id)
+            return
+        sandbox.guest.link.disconnect()
+        sandbox.machine, new.undo_slot = new, old.undo_slot.pop_all()
+        try:
+            await new.vm.resume()
+            await sandbox.finish_restore(manifest)
+        except RametError as error:
+            sandbox.die(error)
+            raise
+        finally:
+            await old.destroy()

@@ -1,0 +1,61 @@
+"""One run of a sandbox on this host."""
+
+import asyncio
+from collections.abc import Callable
+
+from hostagent.guest import startup
+from hostagent.guest.client import Guest
+from hostagent.machine import Machine
+from hostagent.snapshots.manifest import Manifest, Workload
+from ramet.errors import RametError, SandboxGone
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+class Sandbox:
+    def __init__(self, sandbox_id: str, machine: Machine, origin: str, workload: Workload) -> None:
+        self.id = sandbox_id
+        self.machine = machine
+        self.origin = origin
+        """The snapshot that it last equalled."""
+        self.workload = workload
+        self.guest = Guest(self.die)
+        self.exclusive = asyncio.Lock()
+        """Held for a capture and for the end."""
+        self.gone: SandboxGone | None = None
+        self.on_death: Callable[[], None] | None = None
+
+    @property
+    def envs(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH, "LANG": "C.UTF-8", **self.workload.envs}
+
+    async def finish_boot(self) -> None:
+        self.machine.vm.on_stall = self.guest.cancel_all
+        await startup.after_boot(self.machine.vm, self.guest, self.id)
+
+    async def finish_restore(self, manifest: Manifest) -> None:
+        assert manifest.memory is not None
+        self.machine.vm.on_stall = self.guest.cancel_all
+        await startup.after_restore(self.machine.vm, self.guest, self.id, was_frozen=manifest.memory.frozen)
+
+    def die(self, cause: RametError) -> None:
+        if self.gone is None:
+            self.disconnect(str(cause))
+            if self.on_death:
+                self.on_death()
+
+    def disconnect(self, reason: str) -> None:
+        """End every request, with a clause that says why. The first reason stands."""
+        self.gone = self.gone or SandboxGone(reason)
+        self.guest.close(self.gone)
+
+    def check_running(self) -> None:
+        problem = self.gone or self.machine.vm.stalled
+        if problem:
+            raise type(problem)(str(problem))
+
+    async def stop(self, reason: str) -> None:
+        """Repeatable."""
+        self.disconnect(reason)
+        async with self.exclusive:
+            await self.machine.destroy()

@@ -1,0 +1,203 @@
+"""Layer files on this host and in the blob store, and when each may go.
+
+A layer lives while someone has a lease on it: a manifest, a VM or a piece of work. Leases change only on the event
+loop and are taken before a layer's file is made, so collection cannot race a capture or a restore.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Self
+
+from ramet.blobs.format import Blob, pack
+from ramet.blobs.store import BlobStore
+from ramet.files import fsync, partial_name, replacing
+from ramet.ids import new_id
+from ramet.tasks import Background, SingleFlight
+
+from hostagent.snapshots.manifest import Layer
+
+KIND = "layers"
+CONCURRENT_UPLOADS = 2
+
+
+class Lease:
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release: Callable[[], None] | None = release
+
+    def release(self) -> None:
+        release, self._release = self._release, None
+        if release:
+            release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def new_layer(kind: str, lender: Layer | None = None) -> Layer:
+    return Layer(id=new_id(f"{kind}-"), lender=lender.id if lender else None)
+
+
+class Layers:
+    def __init__(self, directory: Path, store: BlobStore, cache_bytes: int) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._directory, self._store, self._cache_bytes = directory, store, cache_bytes
+        self._leases = Counter[str]()
+        self._pins = Counter[str]()
+        self._digests: dict[str, str] = {}
+        self._synced: set[str] = set()
+        self._evictable: dict[str, int] = {}  # Sizes of the local copies of stored layers, least recently used first.
+        self._transfers = SingleFlight[None]()
+        self._upload_slots = asyncio.Semaphore(CONCURRENT_UPLOADS)
+        self._removals = Background()
+        self.on_death: list[Callable[[str], None]] = []
+
+    def path(self, layer: Layer) -> Path:
+        return self._directory / layer.id
+
+    def alive(self, layer_id: str) -> bool:
+        return layer_id in self._leases
+
+    def with_digest(self, layer: Layer) -> Layer:
+        return layer.model_copy(update={"digest": self._digests.get(layer.id)})
+
+    def keep(self, layers: Iterable[Layer]) -> Lease:
+        """The layers stay, here or in the blob store."""
+        layers = list(layers)
+        self._digests.update((layer.id, layer.digest) for layer in layers if layer.digest)
+        ids = [name for layer in layers for name in (layer.id, layer.lender) if name]
+        self._leases.update(ids)
+        return Lease(lambda: self._release(ids))
+
+    def pin(self, layers: Iterable[Layer]) -> Lease:
+        """The layers stay, and so do their files on this host."""
+        layers = list(layers)
+        kept = self.keep(layers)
+        self._pins.update(layer.id for layer in layers)
+
+        def unpin() -> None:
+            for layer in layers:
+                self._pins[layer.id] -= 1
+                if not self._pins[layer.id]:
+                    del self._pins[layer.id]
+                if layer.id in self._evictable:
+                    self._evictable[layer.id] = self._evictable.pop(layer.id)
+            kept.release()
+
+        return Lease(unpin)
+
+    def _release(self, ids: list[str]) -> None:
+        for name in ids:
+            self._leases[name] -= 1
+            if self._leases[name]:
+                continue
+            del self._leases[name]
+            self._synced.discard(name)
+            self._evictable.pop(name, None)
+            self._removals.start("removing a layer", asyncio.to_thread(self._remove, name))
+            self._digests.pop(name, None)
+            for listener in self.on_death:
+                listener(name)
+
+    def _remove(self, name: str) -> None:
+        (self._directory / name).unlink(missing_ok=True)
+        self._store.delete(f"{KIND}/{name}")
+
+    async def collected(self) -> None:
+        """Wait until what has been released is gone."""
+        await self._removals.wait()
+
+    def sweep(self) -> None:
+        """Remove what a crash left. Call it once, when every manifest has its lease."""
+        for path in self._directory.iterdir():
+            if not self.alive(path.name):
+                path.unlink()
+            elif path.name in self._digests:
+                self._note_evictable(path.name)
+        for name in self._store.names(KIND):
+            if not self.alive(name):
+                self._store.delete(f"{KIND}/{name}")
+
+    def keep_everything(self) -> None:
+        """In place of `sweep`, when some manifest cannot be read and so any layer may be in use."""
+        self._leases.update({path.name for path in self._directory.iterdir()} | set(self._store.names(KIND)))
+
+    def _note_evictable(self, name: str) -> None:
+        self._evictable[name] = (self._directory / name).stat().st_blocks * 512
+
+    def evict(self, down_to_bytes: int | None = None) -> None:
+        """Drop local copies of stored layers, never of a layer that exists only here."""
+        excess = sum(self._evictable.values()) - (self._cache_bytes if down_to_bytes is None else down_to_bytes)
+        for name in [name for name in self._evictable if name not in self._pins]:
+            if excess <= 0:
+                return
+            excess -= self._evictable.pop(name)
+            # Renamed here and now, so that the next `fetch` cannot find a file that is about to go.
+            doomed = (self._directory / name).rename(partial_name(self._directory / name))
+            self._removals.start("evicting a layer", asyncio.to_thread(doomed.unlink))
+
+    async def fetch(self, layers: Iterable[Layer]) -> None:
+        """Make sure that this host has these pinned layers."""
+        for layer in layers:
+            if not self.path(layer).exists():
+                await self._transfers.run(f"fetch {layer.id}", lambda layer=layer: self._fetch(layer))  # type: ignore[misc]
+
+    async def _with_lender(self, layer: Layer, work: Callable[[Path | None], None]) -> None:
+        lenders = [Layer(id=layer.lender)] if layer.lender else []
+        with self.pin([layer, *lenders]):
+            await self.fetch(lenders)
+            await asyncio.to_thread(work, self.path(lenders[0]) if lenders else None)
+
+    async def _fetch(self, layer: Layer) -> None:
+        def download(lender: Path | None) -> None:
+            blob = Blob(self._store, f"{KIND}/{layer.id}", self._digests.get(layer.id))
+            with lender.open("rb") if lender else nullcontext() as lent, replacing(self.path(layer)) as file:
+                file.writelines(blob.chunks(lent))
+
+        await self._with_lender(layer, download)
+        if layer.id in self._digests:
+            self._note_evictable(layer.id)
+
+    async def sync(self, layers: Iterable[Layer]) -> None:
+        """Make kept layers survive a power cut on this host."""
+        names = {name for layer in layers for name in (layer.id, layer.lender) if name}
+        unsafe = [name for name in names if name not in self._synced and name not in self._digests]
+
+        def flush() -> None:
+            for name in unsafe:
+                fsync(self._directory / name)
+            fsync(self._directory)
+
+        with self.pin(Layer(id=name) for name in unsafe):
+            await asyncio.to_thread(flush)
+            self._synced.update(unsafe)
+
+    async def upload(self, layer: Layer) -> None:
+        """Put a kept and synced layer in the blob store, with its lender."""
+        if layer.lender:
+            await self.upload(Layer(id=layer.lender))
+        if layer.id not in self._digests:
+            await self._transfers.run(f"upload {layer.id}", lambda: self._upload(layer))
+
+    async def _upload(self, layer: Layer) -> None:
+        digests: list[str] = []
+
+        def store(lender: Path | None) -> None:
+            with lender.open("rb") if lender else nullcontext() as lent, self.path(layer).open("rb") as file:
+                digests.append(pack(self._store, f"{KIND}/{layer.id}", file, lent))
+
+        async with self._upload_slots:
+            if self.alive(layer.id):
+                with self.keep([layer]):
+                    await self._with_lender(layer, store)
+                    self._digests[layer.id] = digests[0]
+                    self._note_evictable(layer.id)
+
+    async def close(self) -> None:
+        await self._transfers.wait()
+        await self.collected()

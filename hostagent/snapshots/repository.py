@@ -1,0 +1,147 @@
+"""The snapshots that this host knows.
+
+A snapshot is first only in memory, which is all that a fork needs. `persist` makes it survive a power cut on this
+host, and `upload` puts it in the blob store. Each time the manifest goes last, so it exists whole or not at all.
+"""
+
+import asyncio
+import io
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+
+from hostagent.snapshots.layers import Layers, Lease
+from hostagent.snapshots.manifest import Manifest
+from ramet.blobs.format import Blob, pack
+from ramet.blobs.store import BlobStore
+from ramet.errors import Conflict, CorruptData, NotFound
+from ramet.files import PARTIAL_SUFFIX, fsync, write_durably
+from ramet.tasks import Background, log_failure
+
+log = structlog.get_logger()
+
+KIND = "manifests"
+UPLOAD_RETRY_S = 10
+
+
+@dataclass
+class _Entry:
+    manifest: Manifest
+    lease: Lease
+    persisted: bool = False
+    durable: bool = False
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class Snapshots:
+    def __init__(self, directory: Path, store: BlobStore, layers: Layers) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._directory, self._store, self._layers = directory, store, layers
+        self._entries: dict[str, _Entry] = {}
+        self._unreadable: dict[str, str] = {}
+        self._background = Background()
+
+    def load(self) -> None:
+        """Read what earlier runs left, remove what belongs to no snapshot, and take up unfinished uploads."""
+        for abandoned in self._directory.glob(f"*{PARTIAL_SUFFIX}"):
+            abandoned.unlink()
+        stored = set(self._store.names(KIND))
+        for name in sorted(stored | {path.name for path in self._directory.iterdir()}):
+            try:
+                manifest = Manifest.decode(name, self._read(name, name in stored))
+            except CorruptData as error:
+                log.error("cannot read a snapshot, so no older layer is collected in this run", error=str(error))
+                self._unreadable[name] = str(error)
+                continue
+            self._entries[name] = _Entry(manifest, self._layers.keep(manifest.layers), True, name in stored)
+        if self._unreadable:
+            self._layers.keep_everything()
+        else:
+            self._layers.sweep()
+        for name in self._entries:
+            self.upload_later(name)
+
+    def _read(self, name: str, stored: bool) -> bytes:
+        return b"".join(Blob(self._store, f"{KIND}/{name}").chunks()) if stored else (self._directory / name).read_bytes()
+
+    def _entry(self, snapshot_id: str) -> _Entry:
+        if snapshot_id in self._unreadable:
+            raise CorruptData(self._unreadable[snapshot_id])
+        if snapshot_id not in self._entries:
+            raise NotFound(f"This host has no snapshot {snapshot_id}.")
+        return self._entries[snapshot_id]
+
+    def __contains__(self, snapshot_id: str) -> bool:
+        return snapshot_id in self._entries
+
+    def get(self, snapshot_id: str) -> Manifest:
+        return self._entry(snapshot_id).manifest
+
+    def is_durable(self, snapshot_id: str) -> bool:
+        return self._entry(snapshot_id).durable
+
+    def starting_with(self, prefix: str) -> list[Manifest]:
+        return [entry.manifest for name, entry in self._entries.items() if name.startswith(prefix)]
+
+    def add(self, manifest: Manifest) -> None:
+        if manifest.id in self._entries:
+            raise Conflict(f"Snapshot {manifest.id} exists already.")
+        self._entries[manifest.id] = _Entry(manifest, self._layers.keep(manifest.layers))
+
+    async def persist(self, snapshot_id: str) -> None:
+        entry = self._entry(snapshot_id)
+        async with entry.writing:
+            if not self._entry(snapshot_id).persisted:
+                await self._layers.sync(entry.manifest.layers)
+                manifest = entry.manifest.with_layers(self._layers.with_digest)
+                await asyncio.to_thread(write_durably, self._directory / snapshot_id, manifest.encode())
+                entry.persisted = True
+
+    async def upload(self, snapshot_id: str) -> None:
+        await self.persist(snapshot_id)
+        entry = self._entry(snapshot_id)
+        for layer in entry.manifest.layers:
+            await self._layers.upload(layer)
+            self._entry(snapshot_id)  # It may have been deleted meanwhile.
+        async with entry.writing:
+            if not self._entry(snapshot_id).durable:
+                manifest = entry.manifest.with_layers(self._layers.with_digest)
+                await asyncio.to_thread(pack, self._store, f"{KIND}/{snapshot_id}", io.BytesIO(manifest.encode()))
+                (self._directory / snapshot_id).unlink()
+                entry.manifest, entry.durable = manifest, True
+
+    def upload_later(self, snapshot_id: str) -> None:
+        async def keep_trying() -> None:
+            while snapshot_id in self._entries and not self.is_durable(snapshot_id):
+                try:
+                    await self.upload(snapshot_id)
+                except Exception as error:
+                    if snapshot_id in self._entries:
+                        log_failure("uploading a snapshot", error, snapshot=snapshot_id)
+                        await asyncio.sleep(UPLOAD_RETRY_S)
+
+        self._background.start("uploading a snapshot", keep_trying())
+
+    async def delete(self, snapshot_id: str) -> None:
+        """Repeatable. VMs and other snapshots keep the layers that they share with it."""
+        if self._unreadable.pop(snapshot_id, None):
+            await asyncio.to_thread(self._erase, snapshot_id)
+        entry = self._entries.get(snapshot_id)
+        if entry is None:
+            return
+        async with entry.writing:
+            if self._entries.get(snapshot_id) is entry:
+                # The manifest goes first: a crash after this leaves only layers that nothing refers to.
+                if entry.persisted or (self._directory / snapshot_id).exists():
+                    await asyncio.to_thread(self._erase, snapshot_id)
+                del self._entries[snapshot_id]
+                entry.lease.release()
+
+    def _erase(self, snapshot_id: str) -> None:
+        self._store.delete(f"{KIND}/{snapshot_id}")
+        (self._directory / snapshot_id).unlink(missing_ok=True)
+        fsync(self._directory)
+
+    async def close(self) -> None:
+        await self._background.close()

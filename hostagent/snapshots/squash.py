@@ -1,0 +1,81 @@
+"""Keeps chains short, by merging all but their bottom layer in the background.
+
+A layer always sits on the same content, so a merged layer can stand in for its chain in every later snapshot. The
+bottom layer stays as it is, since every sandbox of a template shares it.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+
+from hostagent.disks.base import Disks
+from hostagent.memory.files import MemoryFiles
+from hostagent.memory.layer import squash_layers
+from hostagent.snapshots.layers import Layers, Lease, new_layer
+from hostagent.snapshots.manifest import Layer, Manifest
+from ramet.tasks import Background
+
+Chain = tuple[Layer, ...]
+
+
+class Squasher:
+    def __init__(self, layers: Layers, disks: Disks, memory: MemoryFiles, max_depth: int) -> None:
+        self._layers, self._disks, self._memory, self._max_depth = layers, disks, memory, max_depth
+        self._merged: dict[str, tuple[Layer, Lease]] = {}  # By the id of the top layer that went into each.
+        self._jobs: dict[str, asyncio.Task[None]] = {}
+        self._background = Background()
+        layers.on_death.append(self._forget)
+
+    def _forget(self, layer_id: str) -> None:
+        if layer_id in self._merged:
+            self._merged.pop(layer_id)[1].release()
+
+    def shorten(self, chain: Chain) -> Chain:
+        """The same content in as few layers as are ready. Take a lease on them before the next `await`."""
+        for depth in range(len(chain) - 1, 1, -1):
+            if chain[depth].id in self._merged:
+                return (chain[0], self._merged[chain[depth].id][0], *chain[depth + 1 :])
+        return chain
+
+    async def catch_up(self, chain: Chain) -> None:
+        """Hold up captures that come faster than their chain can be merged."""
+        if len(self.shorten(chain)) >= 2 * self._max_depth:
+            jobs = [self._jobs[layer.id] for layer in chain if layer.id in self._jobs]
+            with suppress(ValueError):  # There is none.
+                await asyncio.wait(jobs)
+
+    def consider(self, manifest: Manifest) -> None:
+        resources = manifest.resources
+
+        async def merge_disk(chain: Chain, paths: list[Path], merged: Path) -> None:
+            await self._disks.squash(paths, 1, merged, resources.disk_mb)
+
+        async def merge_memory(chain: Chain, paths: list[Path], merged: Path) -> None:
+            size_mb = resources.memory_mb
+            async with self._memory.open(chain[:1], size_mb) as before, self._memory.open(chain, size_mb) as after:
+                await asyncio.to_thread(squash_layers, paths[1:], before, after, merged)
+
+        self._consider("disk", manifest.disk.layers, merge_disk)
+        if manifest.memory:
+            self._consider("memory", manifest.memory.layers, merge_memory)
+
+    def _consider(self, kind: str, chain: Chain, merge: Callable[[Chain, list[Path], Path], Awaitable[None]]) -> None:
+        if len(self.shorten(chain)) < self._max_depth or any(layer.id in self._jobs for layer in chain):
+            return
+        top, merged = chain[-1].id, new_layer(kind)
+        inputs, output = self._layers.pin(chain), self._layers.pin([merged])
+
+        async def job() -> None:
+            with inputs, output:
+                try:
+                    await self._layers.fetch(chain)
+                    await merge(chain, [self._layers.path(layer) for layer in chain], self._layers.path(merged))
+                    self._merged[top] = (merged, self._layers.keep([merged]))
+                finally:
+                    del self._jobs[top]
+
+        self._jobs[top] = self._background.start(f"squashing a {kind} chain", job())
+
+    async def close(self) -> None:
+        await self._background.close()

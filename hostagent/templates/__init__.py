@@ -1,0 +1,1 @@
+"""Templates: building the base one, and booting each once."""
