@@ -21,7 +21,9 @@ class Admission:
         limit_mb = int(self._total_mb * settings.memory_overcommit)
         spare_mb = host.memory_mb("MemAvailable") - others_starting * STARTING_COST_MB
         if self._count >= settings.max_sandboxes:
-            raise NoCapacity(f"The host runs {self._count} sandboxes, which is RAMET_MAX_SANDBOXES. Kill or pause some.")
+            raise NoCapacity(
+                f"The host runs {self._count} sandboxes, which is RAMET_MAX_SANDBOXES. Kill or pause some."
+            )
         if size_mb > self._total_mb:
             raise NoCapacity(f"The host has {self._total_mb} MiB of memory, less than the {size_mb} MiB asked for.")
         if self._promised_mb + size_mb > limit_mb:

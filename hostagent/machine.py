@@ -87,7 +87,9 @@ class Launcher:
         guest = {"guest_kernel": captured_on.guest_kernel, "guestd": captured_on.guestd}
         return await self._launch(manifest, manifest.resources, self.host_class.model_copy(update=guest), borrowed_slot)
 
-    async def _launch(self, manifest: Manifest, resources: Resources, host_class: HostClass, slot: Slot | None) -> Machine:
+    async def _launch(
+        self, manifest: Manifest, resources: Resources, host_class: HostClass, slot: Slot | None
+    ) -> Machine:
         layers, memory = self._storage.layers, manifest.memory
         machine = Machine(layers, manifest, resources, host_class)
         state = [memory.state] if memory else []
@@ -105,7 +107,9 @@ class Launcher:
                 machine.disk = await self._storage.disks.open(lowers, layers.path(machine.upper), resources.disk_mb)
                 machine.undo.push_async_callback(machine.disk.close)
                 start = layers.path(memory.state) if memory else self._boot_files
-                machine.vm = await self._engine.launch(VmSpec(resources, memory_file, machine.disk, machine.slot, start))
+                machine.vm = await self._engine.launch(
+                    VmSpec(resources, memory_file, machine.disk, machine.slot, start)
+                )
                 machine.undo.push_async_callback(machine.vm.stop)
         except BaseException:
             await machine.destroy()

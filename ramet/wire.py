@@ -9,6 +9,9 @@ AGENT_TOKEN_HEADER = "ramet-agent-token"
 SANDBOX_ID_HEADER = "e2b-sandbox-id"
 
 Identifier = Annotated[str, StringConstraints(pattern=r"^[a-z0-9][a-z0-9-]{0,127}$")]
+Envs = dict[
+    Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
+]
 Purpose = Literal["fork", "pause", "snapshot"]
 
 
@@ -27,7 +30,7 @@ class Start(Message):
     snapshot_id: Identifier
     resources: Resources
     access_token: str
-    envs: dict[str, str] = {}
+    envs: Envs = {}
     """Added to those that the snapshot holds."""
     from_disk: bool = False
     """Boot the snapshot's disk, and leave its memory unused."""
@@ -39,11 +42,6 @@ class Capture(Message):
     purpose: Purpose
     """A fork's snapshot lives in the agent's memory, a pause's on the host's disk, and the rest in the blob store."""
     require_answer: bool = False
-
-
-class Captured(Message):
-    stopped_ms: float
-    """How long the workload stood still."""
 
 
 class Ended(Message):

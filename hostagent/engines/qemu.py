@@ -222,7 +222,9 @@ class QemuEngine(Engine):
             }
 
         then, now = needs(captured_on), needs(here)
-        differences = [f"its {key} was {then[key]} and this host's is {now[key]}" for key in then if then[key] != now[key]]
+        differences = [
+            f"its {key} was {then[key]} and this host's is {now[key]}" for key in then if then[key] != now[key]
+        ]
         return "; ".join(differences) or None
 
 

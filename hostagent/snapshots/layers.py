@@ -11,13 +11,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Self
 
+from hostagent.snapshots.manifest import Layer
 from ramet.blobs.format import Blob, pack
 from ramet.blobs.store import BlobStore
 from ramet.files import fsync, partial_name, replacing
 from ramet.ids import new_id
 from ramet.tasks import Background, SingleFlight
-
-from hostagent.snapshots.manifest import Layer
 
 KIND = "layers"
 CONCURRENT_UPLOADS = 2

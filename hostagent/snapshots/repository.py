@@ -63,7 +63,9 @@ class Snapshots:
             self.upload_later(name)
 
     def _read(self, name: str, stored: bool) -> bytes:
-        return b"".join(Blob(self._store, f"{KIND}/{name}").chunks()) if stored else (self._directory / name).read_bytes()
+        return (
+            b"".join(Blob(self._store, f"{KIND}/{name}").chunks()) if stored else (self._directory / name).read_bytes()
+        )
 
     def _entry(self, snapshot_id: str) -> _Entry:
         if snapshot_id in self._unreadable:

@@ -104,7 +104,16 @@ async def _build(work: Path, settings: Settings, disks: Disks) -> BaseImage:
             await debian.add_package(package, root, extract=package in essential)
         with (work / "raw").open("wb") as raw:
             raw.truncate(RESOURCES.disk_mb * MIB)
-        features = ["-m", "0", "-b", "4096", "-L", "root", "-E", "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0"]
+        features = [
+            "-m",
+            "0",
+            "-b",
+            "4096",
+            "-L",
+            "root",
+            "-E",
+            "lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0",
+        ]
         await run("mkfs.ext4", "-q", *features, "-d", root, work / "raw")
         await disks.import_raw(work / "raw", work / "unpacked")
         shutil.rmtree(root)

@@ -1,0 +1,52 @@
+PYTHON ?= python3
+PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
+	ca-certificates
+TEST_PACKAGES = gcc libc6-dev git iproute2 mount
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: setup install demo test test-slow lint bench lock packages test-packages
+.NOTPARALLEL:
+
+setup: install ## System packages, .venv and the base template
+	@ramet prepare
+
+install: packages .venv/installed
+
+demo: setup ## Fork a sandbox into 16 with the official SDK
+	@scripts/with-ramet python examples/fork_rollouts.py
+
+test: test-packages setup lint ## Every check that CI runs
+	pytest -m "not slow"
+
+test-slow: test-packages setup ## The tests that take minutes each
+	pytest -m slow
+
+lint: install
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports --no-cache
+
+bench: setup
+	@ramet bench
+
+lock: ## Needs uv
+	uv pip compile -q --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml -o requirements.lock
+
+packages:
+	@scripts/install-system-packages $(PACKAGES)
+
+test-packages:
+	@scripts/install-system-packages $(PACKAGES) $(TEST_PACKAGES)
+
+.venv/dependencies: requirements.lock | packages
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Ramet needs Python 3.11 or later. Name one with PYTHON=.")'
+	@echo "Installing Python packages into .venv"
+	@test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	@.venv/bin/pip install -q --disable-pip-version-check -r requirements.lock
+	@touch $@
+
+.venv/installed: .venv/dependencies pyproject.toml images/build_hook.py $(wildcard images/guestd/* images/base/*)
+	@echo "Compiling the guest daemon and installing Ramet into .venv"
+	@.venv/bin/pip install -q --disable-pip-version-check --no-deps --no-build-isolation -e .
+	@touch $@

@@ -1,0 +1,1 @@
+"""E2B's REST API. Routes parse and delegate."""

@@ -1,0 +1,180 @@
+"""The routes for sandboxes and snapshots. Success statuses are exact: the SDK does not parse a 200 where 201 is due."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Annotated, Literal, TypeVar
+from urllib.parse import parse_qsl, unquote
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import JSONResponse
+from pydantic import AwareDatetime
+
+from controlplane.api import requests, views
+from controlplane.auth import Keys
+from controlplane.db import catalogue, sandboxes
+from controlplane.db.pages import Page, Paging
+from controlplane.lifecycle import Lifecycle, NewSandbox
+from controlplane.names import Reference
+from controlplane.plane import Plane
+from controlplane.states import State
+from ramet.errors import InvalidRequest, RametError, Unsupported
+from ramet.web import failure
+
+T = TypeVar("T")
+
+Limit = Annotated[int, Query(ge=1, le=1000)]
+NextToken = Annotated[str | None, Query(alias="nextToken")]
+MAX_METADATA_FILTERS = 100
+
+_NOT_BUILT = {
+    "/sandboxes/{sandbox_id}/metrics": "sandbox metrics (get_metrics)",
+    "/sandboxes/{sandbox_id}/logs": "sandbox logs",
+    "/sandboxes/{sandbox_id}/network": "network rules (update_network)",
+    "/sandboxes/{sandbox_id}/paused-retention": "paused retention (set_paused_retention)",
+    "/v2/templates{rest:path}": "building or listing templates (Template)",
+    "/v3/templates{rest:path}": "building or listing templates (Template)",
+    "/templates{rest:path}": "building or listing templates (Template)",
+    "/volumes{rest:path}": "volumes",
+    "/volumecontent{rest:path}": "volumes",
+    "/secrets{rest:path}": "secrets",
+}
+
+
+def _paged(page: Page[T], view: Callable[[T], views.Json]) -> JSONResponse:
+    headers = {"X-Next-Token": page.next_token} if page.next_token else {}
+    return JSONResponse([view(item) for item in page.items], headers=headers)
+
+
+def _metadata_filter(encoded: str) -> dict[str, str]:
+    """A query string inside the query, whose keys and values the SDK has quoted once more."""
+    try:
+        pairs = parse_qsl(encoded, keep_blank_values=True, strict_parsing=True, max_num_fields=MAX_METADATA_FILTERS)
+    except ValueError:
+        raise InvalidRequest(f"metadata must be up to {MAX_METADATA_FILTERS} key=value pairs, joined by &.") from None
+    return {unquote(key): unquote(value) for key, value in pairs}
+
+
+def _refusal(feature: str) -> Callable[[], object]:
+    async def refuse() -> None:
+        raise Unsupported.feature(feature)
+
+    return refuse
+
+
+def routes(plane: Plane, domain: str) -> APIRouter:
+    keys, lifecycle = Keys(plane.database), Lifecycle(plane)
+
+    async def authenticate(request: Request) -> str:
+        return await keys.team_of(request.headers.get("x-api-key"))
+
+    Team = Annotated[str, Depends(authenticate)]
+    router = APIRouter()
+
+    # Older SDKs use these two routes without /v2.
+    @router.post("/sandboxes", status_code=201)
+    @router.post("/v2/sandboxes", status_code=201)
+    async def create(team: Team, body: requests.Create, request: Request) -> JSONResponse:
+        if "idempotency-key" in request.headers:
+            raise Unsupported.feature("idempotency keys (Idempotency-Key)")
+        wanted = NewSandbox(
+            template=body.template_id,
+            timeout_s=body.timeout,
+            metadata=body.metadata,
+            envs=body.env_vars,
+            cpu_count=body.cpu_count,
+            memory_mb=body.memory_mb,
+            from_disk=requests.BOOT_KEY in body.metadata,
+        )
+        return JSONResponse(views.connection(await lifecycle.create(team, wanted), domain), 201)
+
+    @router.post("/sandboxes/{sandbox_id}/connect")
+    @router.post("/v2/sandboxes/{sandbox_id}/connect")
+    async def connect(team: Team, sandbox_id: str, body: requests.Connect | None = None) -> JSONResponse:
+        body = body or requests.Connect()
+        row, resumed = await lifecycle.connect(team, sandbox_id, body.timeout, reboot=not body.memory)
+        return JSONResponse(views.connection(row, domain), 201 if resumed else 200)
+
+    @router.get("/v2/sandboxes")
+    async def list_sandboxes(
+        team: Team,
+        state: Annotated[str, Query(pattern=r"^(running|paused)(,(running|paused))*$")] = "running,paused",
+        metadata: str = "",
+        template: str | None = None,
+        started_after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
+        order: Literal["asc", "desc"] = "desc",
+        limit: Limit = 100,
+        token: NextToken = None,
+    ) -> JSONResponse:
+        reference = Reference.parse(template or "")
+        after = (started_after - views.UNIX_EPOCH) // timedelta(microseconds=1) if started_after else None
+        wanted = sandboxes.Filter(
+            state.split(","), _metadata_filter(metadata), reference.name if reference else template, after
+        )
+        page = await plane.database.run(sandboxes.page, team, wanted, Paging(limit, token, order == "desc"))
+        return _paged(page, views.listed)
+
+    @router.get("/sandboxes/{sandbox_id}")
+    async def get_info(team: Team, sandbox_id: str) -> JSONResponse:
+        row = await lifecycle.get(team, sandbox_id)
+        detail = views.detail(row, domain)
+        if (
+            row.state == State.PAUSED
+            and row.snapshot_id
+            and (status := await plane.host.snapshot_status(row.snapshot_id))
+        ):
+            detail["rametStorage"] = "durable" if status.durable else "local"
+        return JSONResponse(detail)
+
+    @router.delete("/sandboxes/{sandbox_id}", status_code=204)
+    async def kill(team: Team, sandbox_id: str) -> None:
+        await lifecycle.kill(team, sandbox_id)
+
+    @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
+    async def set_timeout(team: Team, sandbox_id: str, body: requests.SetTimeout) -> None:
+        await lifecycle.set_timeout(team, sandbox_id, body.timeout)
+
+    @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
+    async def pause(team: Team, sandbox_id: str, body: requests.Pause | None = None) -> None:
+        await lifecycle.pause(team, sandbox_id, require_answer=bool(body and body.require_healthy_guest))
+
+    @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
+    async def fork(team: Team, sandbox_id: str, body: requests.Fork | None = None) -> JSONResponse:
+        body = body or requests.Fork()
+        results = [
+            {"error": failure(child).model_dump()}
+            if isinstance(child, RametError)
+            else {"sandbox": views.connection(child, domain)}
+            for child in await lifecycle.fork(team, sandbox_id, body.count, body.timeout)
+        ]
+        return JSONResponse(results, 201)
+
+    @router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
+    async def create_snapshot(team: Team, sandbox_id: str, body: requests.Snapshot | None = None) -> JSONResponse:
+        return JSONResponse(
+            views.snapshot(await lifecycle.snapshot(team, sandbox_id, body.name if body else None)), 201
+        )
+
+    @router.get("/snapshots")
+    async def list_snapshots(
+        team: Team,
+        sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
+        name: str | None = None,
+        limit: Limit = 100,
+        token: NextToken = None,
+    ) -> JSONResponse:
+        return _paged(
+            await plane.database.run(catalogue.page, team, sandbox_id, name, Paging(limit, token)), views.snapshot
+        )
+
+    router.add_api_route("/templates/tags", _refusal("template tags"), methods=["DELETE"], include_in_schema=False)
+
+    # A name holds a slash, which is decoded by the time a route sees it.
+    @router.delete("/templates/{name:path}", status_code=204)
+    async def delete_snapshot(team: Team, name: str) -> None:
+        await lifecycle.delete_snapshot(team, name)
+
+    for path, feature in _NOT_BUILT.items():
+        router.add_api_route(
+            path, _refusal(feature), methods=["GET", "POST", "PUT", "PATCH", "DELETE"], include_in_schema=False
+        )
+    return router

@@ -1,0 +1,98 @@
+"""The interface to a database, and SQLite behind it."""
+
+import asyncio
+import os
+import sqlite3
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy.exc import OperationalError
+
+from ramet.errors import DiskFull, SetupError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+SECOND = 1_000_000
+BALLAST_BYTES = 8 << 20
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def migrate(connection: Connection) -> None:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
+    try:
+        command.upgrade(config, "head")
+    except CommandError as error:
+        raise SetupError(f"The database was written by a newer Ramet. Upgrade this one. ({error})") from None
+
+
+class Database(ABC):
+    @abstractmethod
+    async def run(self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `work` off the event loop in one serializable transaction, which survives a power cut once this returns.
+
+        An exception rolls it back. `work` may be called again, so it must do nothing but use the connection.
+        """
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class SqliteDatabase(Database):
+    """One connection on one thread, which makes transactions serial."""
+
+    def __init__(self, path: Path) -> None:
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self._connection: Connection | None = None
+        # Given up when the disk is full, so that the deletions that would make room can still be recorded.
+        self._ballast = path.with_suffix(".ballast")
+        with suppress(OSError), self._ballast.open("ab") as ballast:
+            os.posix_fallocate(ballast.fileno(), 0, BALLAST_BYTES)
+
+        @event.listens_for(self._engine, "connect")
+        def configure(connection: sqlite3.Connection, _: Any) -> None:
+            connection.isolation_level = None  # Left to itself, sqlite3 begins no transaction for reads or for DDL.
+            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+                connection.execute(f"PRAGMA {pragma}")
+
+        event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+
+    def _transact(self, work: Callable[[Connection], T]) -> T:
+        try:
+            self._connection = self._connection or self._engine.connect()
+            with self._connection.begin():
+                return work(self._connection)
+        except OperationalError as error:
+            if getattr(error.orig, "sqlite_errorname", "") not in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
+                raise
+            if not self._ballast.exists():
+                raise DiskFull("The database's disk is full. Free some space on it.") from None
+        self._ballast.unlink()
+        return self._transact(work)
+
+    async def run(self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._transact, lambda db: work(db, *args, **kwargs))
+
+    async def close(self) -> None:
+        def disconnect() -> None:
+            if self._connection:
+                self._connection.close()
+            self._engine.dispose()
+
+        await asyncio.get_running_loop().run_in_executor(self._thread, disconnect)
+        self._thread.shutdown()

@@ -1,0 +1,128 @@
+"""Queries on sandboxes. Each runs inside a transaction that its caller opened."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, case, delete, exists, insert, or_, select, update
+
+from controlplane.db.database import now
+from controlplane.db.pages import Page, Paging, fetch_page
+from controlplane.db.schema import sandbox_labels, sandboxes
+from controlplane.states import NEXT, SHOWN_AS, State
+from ramet.wire import Resources
+
+
+@dataclass(frozen=True)
+class SandboxRow:
+    id: str
+    team_id: str
+    host_id: str
+    state: State
+    epoch: int
+    """Counts attempts to run it, and so fences whatever is left of an earlier one."""
+    template_id: str
+    template_name: str | None
+    parent_id: str | None
+    snapshot_id: str | None
+    """While starting, what it starts from. After that, its last pause."""
+    next_snapshot_id: str | None
+    """The snapshot that a pause is making."""
+    cpu_count: int
+    memory_mb: int
+    disk_mb: int
+    access_token: str
+    metadata: dict[str, str]
+    started_at: int
+    ends_at: int
+    end_reason: str | None
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(cpu_count=self.cpu_count, memory_mb=self.memory_mb, disk_mb=self.disk_mb)
+
+
+@dataclass(frozen=True)
+class Filter:
+    shown_as: Collection[str] = ("running", "paused")
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+    started_after: int | None = None
+
+
+def _load(row: Row[Any]) -> SandboxRow:
+    return SandboxRow(**row._asdict() | {"state": State(row.state)})
+
+
+def _where(db: Connection, *conditions: ColumnElement[bool]) -> list[SandboxRow]:
+    return [_load(row) for row in db.execute(select(sandboxes).where(*conditions))]
+
+
+def add(db: Connection, rows: Sequence[SandboxRow]) -> None:
+    db.execute(insert(sandboxes), [asdict(row) for row in rows])
+    labels = [
+        {"sandbox_id": row.id, "team_id": row.team_id, "key": key, "value": value}
+        for row in rows
+        for key, value in row.metadata.items()
+    ]
+    if labels:
+        db.execute(insert(sandbox_labels), labels)
+
+
+def get(db: Connection, sandbox_id: str) -> SandboxRow | None:
+    return next(iter(_where(db, sandboxes.c.id == sandbox_id)), None)
+
+
+def _compare_and_set(db: Connection, row: SandboxRow, values: Mapping[str, object]) -> SandboxRow | None:
+    same = (sandboxes.c.id == row.id, sandboxes.c.state == row.state, sandboxes.c.epoch == row.epoch)
+    changed = db.execute(update(sandboxes).where(*same).values(dict(values)).returning(sandboxes)).first()
+    return _load(changed) if changed else None
+
+
+def move(db: Connection, row: SandboxRow, to: State, **values: object) -> SandboxRow | None:
+    """Change state, unless the sandbox has left the state or the epoch in which `row` saw it."""
+    if to not in NEXT[row.state]:
+        raise AssertionError(f"A sandbox cannot go from {row.state} to {to}.")
+    return _compare_and_set(db, row, {"state": to, "epoch": row.epoch + (to == State.RESUMING), **values})
+
+
+def end(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None:
+    return move(db, row, State.ENDED, end_reason=reason, ends_at=now(), snapshot_id=None, next_snapshot_id=None)
+
+
+def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
+    return _compare_and_set(db, row, {"ends_at": ends_at})
+
+
+def extend(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
+    return _compare_and_set(
+        db, row, {"ends_at": case((sandboxes.c.ends_at > ends_at, sandboxes.c.ends_at), else_=ends_at)}
+    )
+
+
+def in_states(db: Connection, states: Collection[State]) -> list[SandboxRow]:
+    return _where(db, sandboxes.c.state.in_(states))
+
+
+def end_overdue(db: Connection, reason: str) -> list[SandboxRow]:
+    """Returns the rows as they were."""
+    overdue = _where(db, sandboxes.c.state == State.RUNNING, sandboxes.c.ends_at <= now())
+    return [row for row in overdue if end(db, row, reason)]
+
+
+def forget_ended(db: Connection, before: int) -> None:
+    db.execute(delete(sandboxes).where(sandboxes.c.state == State.ENDED, sandboxes.c.ends_at < before))
+
+
+def page(db: Connection, team_id: str, wanted: Filter, paging: Paging) -> Page[SandboxRow]:
+    states = [state for state, shown in SHOWN_AS.items() if shown in wanted.shown_as]
+    query = select(sandboxes).where(sandboxes.c.team_id == team_id, sandboxes.c.state.in_(states))
+    for key, value in wanted.metadata.items():
+        label = (sandbox_labels.c.key == key, sandbox_labels.c.value == value)
+        query = query.where(exists().where(sandbox_labels.c.sandbox_id == sandboxes.c.id, *label))
+    if wanted.template:
+        query = query.where(or_(*(sandboxes.c[name] == wanted.template for name in ("template_id", "template_name"))))
+    if wanted.started_after is not None:
+        query = query.where(sandboxes.c.started_at >= wanted.started_after)
+    found = fetch_page(db, query, sandboxes.c.started_at, sandboxes.c.id, paging)
+    return Page([_load(row) for row in found.items], found.next_token)

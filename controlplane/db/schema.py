@@ -1,0 +1,85 @@
+"""The tables as they are today. Changing one needs a migration. Times are microseconds since the Unix epoch."""
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, ForeignKey, Index, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+SYSTEM_TEAM = "system"
+"""Owns the templates that every team may use."""
+
+
+def _team() -> Column[str]:
+    return Column("team_id", Text, ForeignKey("teams.id"), nullable=False)
+
+
+def _size() -> list[Column[int]]:
+    return [Column(name, Integer, nullable=False) for name in ("cpu_count", "memory_mb", "disk_mb")]
+
+
+teams = Table("teams", metadata, Column("id", Text, primary_key=True))
+
+api_keys = Table("api_keys", metadata, Column("hash", Text, primary_key=True), _team())
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _team(),
+    Column("host_id", Text, nullable=False),
+    Column("has_memory", Boolean, nullable=False),
+    *_size(),
+)
+
+templates = Table(
+    "templates",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _team(),
+    Column("name", Text),
+    Index("templates_by_name", "team_id", "name", unique=True),
+)
+
+template_tags = Table(
+    "template_tags",
+    metadata,
+    Column("template_id", Text, ForeignKey("templates.id"), primary_key=True),
+    Column("tag", Text, primary_key=True),
+    _team(),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
+    Column("sandbox_id", Text, index=True),
+    Column("created_at", BigInteger, nullable=False),
+    Index("template_tags_by_age", "team_id", "created_at", "snapshot_id"),
+)
+
+sandboxes = Table(
+    "sandboxes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _team(),
+    Column("host_id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("epoch", Integer, nullable=False),
+    Column("template_id", Text, nullable=False),
+    Column("template_name", Text),
+    Column("parent_id", Text),
+    Column("snapshot_id", Text, ForeignKey("snapshots.id"), index=True),
+    Column("next_snapshot_id", Text, ForeignKey("snapshots.id"), index=True),
+    *_size(),
+    Column("access_token", Text, nullable=False),
+    Column("metadata", JSON, nullable=False),
+    Column("started_at", BigInteger, nullable=False),
+    Column("ends_at", BigInteger, nullable=False),
+    Column("end_reason", Text),
+    Index("sandboxes_by_age", "team_id", "started_at", "id"),
+    Index("sandboxes_by_end", "state", "ends_at"),
+)
+
+# The metadata again, a row for each pair, since JSON cannot be searched the same way in every database.
+sandbox_labels = Table(
+    "sandbox_labels",
+    metadata,
+    Column("sandbox_id", Text, ForeignKey("sandboxes.id", ondelete="CASCADE"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    _team(),
+    Column("value", Text, nullable=False),
+)

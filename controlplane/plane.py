@@ -1,0 +1,77 @@
+"""What the control plane's rules share: the database, the host, and the record of work under way."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import Connection
+
+from controlplane.db import catalogue, sandboxes
+from controlplane.db.database import Database
+from controlplane.db.sandboxes import SandboxRow
+from controlplane.hosts import Host
+from controlplane.names import Reference
+from controlplane.states import State
+from ramet.errors import Busy
+from ramet.tasks import log_failure
+
+
+def _end_lost(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None:
+    """A silent return to its last pause would pass old state off as current, so that becomes a named snapshot."""
+    last_pause = row.snapshot_id if row.state != State.STARTING else None
+    name = f"last-pause-{row.id}"
+    ended = sandboxes.end(db, row, f"{reason}. Its last pause is kept as the snapshot {name}" if last_pause else reason)
+    if ended and last_pause:
+        catalogue.tag(db, row.team_id, Reference(None, name, None), last_pause, row.id)
+    return ended
+
+
+class Plane:
+    def __init__(self, database: Database, host: Host) -> None:
+        self.database, self.host = database, host
+        self.busy = Counter[str]()
+        """Sandboxes and snapshots that a request is working on, which clean-up must leave alone."""
+        self.accepting = True
+
+    @contextmanager
+    def working_on(self, *ids: str) -> Iterator[None]:
+        self.busy.update(ids)
+        try:
+            yield
+        finally:
+            for name in ids:
+                self.busy[name] -= 1
+                if not self.busy[name]:
+                    del self.busy[name]
+
+    def check_accepting(self) -> None:
+        if not self.accepting:
+            raise Busy("Ramet is shutting down.")
+
+    async def drain(self) -> None:
+        """Start no more sandboxes, and wait for the work that is under way."""
+        self.accepting = False
+        while self.busy:
+            await asyncio.sleep(0.02)
+
+    async def end_lost(self, row: SandboxRow, reason: str) -> None:
+        """Record the end of a sandbox that nobody asked to end."""
+        await self.database.run(_end_lost, row, reason)
+        await self.collect(row.snapshot_id, row.next_snapshot_id)
+
+    async def collect(self, *snapshot_ids: str | None) -> None:
+        """Delete those of these snapshots that are unused. What fails here is left to `collect_all`."""
+        try:
+            if candidates := [name for name in snapshot_ids if name]:
+                await self._collect(candidates)
+        except Exception as error:
+            log_failure("deleting a snapshot", error)
+
+    async def collect_all(self) -> None:
+        await self._collect(None)
+
+    async def _collect(self, among: list[str] | None) -> None:
+        for snapshot_id, _ in await self.database.run(catalogue.unused, among, self.busy):
+            await self.host.delete_snapshot(snapshot_id)
+            await self.database.run(catalogue.forget_snapshot, snapshot_id)

@@ -1,0 +1,105 @@
+"""Brings the database and the host back into agreement, after a crash of either and as time passes."""
+
+import asyncio
+
+import structlog
+
+from controlplane.db import sandboxes
+from controlplane.db.database import SECOND, now
+from controlplane.db.sandboxes import SandboxRow
+from controlplane.lifecycle import Lifecycle, finish_pause, undo_pause
+from controlplane.plane import Plane
+from controlplane.states import UNDER_WAY, State
+from ramet.errors import Conflict, NotFound
+from ramet.tasks import Background, log_failure
+from ramet.wire import Report
+
+log = structlog.get_logger()
+
+EXPIRY_INTERVAL_S = 0.25
+REPORT_INTERVAL_S = 1
+COLLECT_INTERVAL_S = 30
+ENDS_REMEMBERED_S = 24 * 3600
+CONCURRENT_PAUSES = 4
+_ON_A_HOST = UNDER_WAY | {State.RUNNING}
+
+
+class Reconciler:
+    def __init__(self, plane: Plane) -> None:
+        self._plane, self._host, self._run = plane, plane.host, plane.database.run
+
+    def run_in(self, background: Background) -> None:
+        background.repeat("ending overdue sandboxes", EXPIRY_INTERVAL_S, self.expire)
+        background.repeat("reconciling", REPORT_INTERVAL_S, self.reconcile)
+        background.repeat("collecting snapshots", COLLECT_INTERVAL_S, self.tidy)
+
+    async def expire(self) -> None:
+        for row in await self._run(sandboxes.end_overdue, "it reached its timeout"):
+            await self._host.stop(row.id, row.epoch)
+            await self._plane.collect(row.snapshot_id)
+
+    async def tidy(self) -> None:
+        await self._run(sandboxes.forget_ended, now() - ENDS_REMEMBERED_S * SECOND)
+        await self._plane.collect_all()
+
+    async def reconcile(self) -> None:
+        # Rows are read before the report to judge rows, and after it to judge VMs, so that neither side is blamed
+        # for what merely happened in between.
+        busy_before = set(self._plane.busy)
+        rows = await self._run(sandboxes.in_states, _ON_A_HOST)
+        report = await self._host.report()
+        for row in rows:
+            if row.id not in busy_before and row.id not in self._plane.busy and (did := await self._mend(row, report)):
+                log.info(did, sandbox=row.id)
+        expected = {row.id: row.epoch for row in rows}
+        for sandbox_id, epoch in report.running.items():
+            if expected.get(sandbox_id) != epoch:
+                current = await self._run(sandboxes.get, sandbox_id)
+                if current is None or current.state not in _ON_A_HOST or current.epoch != epoch:
+                    await self._host.stop(sandbox_id, epoch)
+
+    async def _mend(self, row: SandboxRow, report: Report) -> str | None:
+        runs = report.running.get(row.id) == row.epoch
+        if row.state == State.RUNNING and runs:
+            return None
+        if await self._run(sandboxes.get, row.id) != row or row.id in self._plane.busy:
+            return None
+        if row.state == State.RESUMING:
+            if await self._run(sandboxes.move, row, State.PAUSED):
+                await self._host.stop(row.id, row.epoch)
+            return "undid a resume that was cut short"
+        if row.state == State.PAUSING and runs:
+            await self._run(undo_pause, row)
+            return "undid a pause that was cut short"
+        if (
+            row.state == State.PAUSING
+            and row.next_snapshot_id
+            and await self._host.snapshot_status(row.next_snapshot_id)
+        ):
+            await self._run(finish_pause, row)
+            return "finished a pause that was cut short"
+        ended = report.ended.get(row.id)
+        reason = ended.reason if ended and ended.epoch == row.epoch else "Ramet was killed or its host went down"
+        await self._plane.end_lost(row, reason)
+        if runs:
+            await self._host.stop(row.id, row.epoch)
+        return f"recorded the end of a sandbox: {reason}"
+
+    async def pause_everything(self) -> int:
+        """For a clean stop. Returns how many sandboxes could not be paused."""
+        await self._plane.drain()
+        await self.expire()
+        lifecycle, slots = Lifecycle(self._plane), asyncio.Semaphore(CONCURRENT_PAUSES)
+
+        async def failed_to_pause(row: SandboxRow) -> bool:
+            try:
+                async with slots:
+                    await lifecycle.pause(row.team_id, row.id)
+            except (NotFound, Conflict):
+                pass  # Somebody else was first.
+            except Exception as error:
+                log_failure("pausing a sandbox", error, sandbox=row.id)
+                return True
+            return False
+
+        return sum(await asyncio.gather(*map(failed_to_pause, await self._run(sandboxes.in_states, {State.RUNNING}))))

@@ -1,0 +1,89 @@
+"""The filesystem.Filesystem service."""
+
+import errno
+import posixpath
+import stat
+from datetime import UTC, datetime
+
+from pydantic import Field
+
+from hostagent.envd.call import Call, Json, Proto
+from hostagent.guest.client import Entry
+from hostagent.guest.streams import GuestError
+from ramet.errors import NotFound
+
+_LAST_SECOND = 253402300799  # The end of 9999, and of protobuf's timestamps.
+
+
+class At(Proto):
+    path: str = ""
+
+
+class Remove(Proto):
+    # An empty path means the home directory, which nobody who passes one by mistake wants removed.
+    path: str = Field(min_length=1)
+
+
+class ListDir(At):
+    depth: int = Field(default=0, ge=0, lt=1 << 32)
+
+
+class Move(Proto):
+    source: str = Field(min_length=1)
+    destination: str = Field(min_length=1)
+
+
+def tidy(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _describe(entry: Entry) -> Json:
+    path, is_link = tidy(entry.path), stat.S_ISLNK(entry.mode & 0xFFFF)
+    seconds = entry.modified_s if entry.modified_s <= _LAST_SECOND else 0
+    described: Json = {
+        "name": posixpath.basename(path) or "/",
+        "path": path,
+        "size": str(entry.size & ((1 << 63) - 1)),
+        "mode": (entry.followed_mode or entry.mode) & 0o777,
+        "permissions": stat.filemode(entry.mode & 0xFFFF),
+        "owner": entry.owner,
+        "group": entry.group,
+        "modifiedTime": f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%S}.{entry.modified_ns % 10**9:09}Z",
+    }
+    if entry.followed_mode:
+        described["type"] = "FILE_TYPE_DIRECTORY" if stat.S_ISDIR(entry.followed_mode & 0xFFFF) else "FILE_TYPE_FILE"
+    else:
+        described["type"] = "FILE_TYPE_SYMLINK"  # With no type the SDK would leave a dangling link out of listings.
+    return described | ({"isSymlink": True, "symlinkTarget": entry.target} if is_link else {})
+
+
+async def stat_path(call: Call) -> Json:
+    request = await call.message(At)
+    try:
+        return {"entry": _describe(await call.guest.stat(call.user, call.path(request.path)))}
+    except GuestError as error:
+        # What would be under a file does not exist, and `exists` should say so.
+        raise (NotFound(str(error)) if error.number == errno.ENOTDIR else error) from None
+
+
+async def list_directory(call: Call) -> Json:
+    request = await call.message(ListDir)
+    entries = await call.guest.list_directory(call.user, call.path(request.path), request.depth or 1)
+    return {"entries": [_describe(entry) for entry in entries]}
+
+
+async def make_directory(call: Call) -> Json:
+    request = await call.message(At)
+    return {"entry": _describe(await call.guest.make_directory(call.user, call.path(request.path)))}
+
+
+async def move(call: Call) -> Json:
+    request = await call.message(Move)
+    entry = await call.guest.move(call.user, call.path(request.source), call.path(request.destination))
+    return {"entry": _describe(entry)}
+
+
+async def remove(call: Call) -> Json:
+    request = await call.message(Remove)
+    await call.guest.remove(call.user, call.path(request.path))
+    return {}

@@ -1,0 +1,1 @@
+"""The `ramet` command. It is the only code that imports both services."""

@@ -1,0 +1,76 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that `ramet env` stays quick."""
+
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from ramet import home
+from ramet.config import Settings, load_settings, unknown_variables
+from ramet.errors import RametError, explain
+from ramet.progress import console
+
+app = typer.Typer(
+    help="A self-hosted microVM sandbox cloud that serves the E2B API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _settings() -> Settings:
+    for name in unknown_variables():
+        console.print(f"Warning: {name} is not a setting of Ramet, and has no effect.")
+    return load_settings()
+
+
+@app.command()
+def up(port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default 4747; 0 picks one.")] = None) -> None:
+    """Serve the E2B API in the foreground. Ctrl-C pauses what runs and stops."""
+    from ramet.cli.up import up as serve
+
+    settings = _settings()
+    serve(settings if port is None else settings.model_copy(update={"port": port}))
+
+
+@app.command()
+def env() -> None:
+    """Print the export lines that point E2B's SDKs at this Ramet."""
+    for name, value in home.client_environment(_settings()).items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+@app.command()
+def doctor() -> None:
+    """Say what this machine has, what it lacks, and the command that fixes it."""
+    from ramet.cli.doctor import examine
+
+    raise typer.Exit(0 if examine(_settings()) else 1)
+
+
+@app.command()
+def prepare() -> None:
+    """Build the base template into the cache, which `ramet up` otherwise does on first use."""
+    from ramet.cli.up import prepare as build
+
+    build(_settings())
+
+
+@app.command()
+def bench(
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Samples of each quick measure.")] = 30,
+) -> None:
+    """Measure speed and memory through the SDK, beside the bare engine, on a Ramet of its own."""
+    from ramet.cli.bench.run import bench as measure
+
+    measure(_settings(), rounds, as_json=json)
+
+
+def run() -> None:
+    try:
+        app()
+    except (RametError, OSError) as error:
+        console.print(f"Error: {explain(error)}")
+        sys.exit(1)

@@ -1,0 +1,77 @@
+"""RAMET_HOME: the lock on it, and what a client needs to reach the Ramet that serves it."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ramet.config import Settings
+from ramet.errors import SetupError
+from ramet.files import partial_name, write_durably
+from ramet.ids import new_api_key
+
+
+def _make(settings: Settings) -> None:
+    try:
+        settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot use {settings.home} as RAMET_HOME: {error.strerror}.") from None
+
+
+@contextmanager
+def locked(settings: Settings) -> Iterator[None]:
+    _make(settings)
+    with (settings.home / "lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"Another Ramet is using {settings.home}. Stop it, or set RAMET_HOME.") from None
+        yield
+
+
+def api_key(settings: Settings) -> str:
+    """The client's copy. Delete the file and restart to change the key."""
+    _make(settings)
+    path = settings.home / "api-key"
+    if not path.exists():
+        # Linked and not renamed, so that `ramet env` and `ramet up` agree on a key even if they race.
+        draft = partial_name(path)
+        write_durably(draft, f"{new_api_key()}\n".encode())
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            pass
+        finally:
+            draft.unlink()
+    key = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    if not (key.isascii() and key.replace("_", "").isalnum()):
+        raise SetupError(f"{path} holds no API key. Delete it to get a new one.")
+    return key
+
+
+def url_of(bind: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind, bind)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def domain_of(url: str) -> str:
+    """Names under `localhost` never leave the machine, whichever URL the SDK builds from them."""
+    return f"localhost:{url.rpartition(':')[2]}"
+
+
+def _recorded_url(settings: Settings) -> str | None:
+    path = settings.home / "url"
+    return path.read_text().strip() if path.exists() else None
+
+
+def record_url(settings: Settings, url: str) -> None:
+    if _recorded_url(settings) != url:
+        write_durably(settings.home / "url", f"{url}\n".encode())
+
+
+def client_environment(settings: Settings) -> dict[str, str]:
+    """Every variable from which an E2B SDK takes an address, so that none is left at its default."""
+    key = api_key(settings)
+    url = _recorded_url(settings) or url_of(settings.bind, settings.port)
+    urls = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
+    return {"E2B_API_KEY": key, **urls, "E2B_DOMAIN": domain_of(url), "E2B_DEBUG": "false"}
