@@ -2,33 +2,32 @@ PYTHON ?= python3
 PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
 	ca-certificates
 TEST_PACKAGES = gcc libc6-dev git iproute2 mount
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 .PHONY: setup install demo test test-slow lint bench lock packages test-packages
 .NOTPARALLEL:
 
 setup: install ## System packages, .venv and the base template
-	@ramet prepare
+	@.venv/bin/ramet prepare
 
 install: packages .venv/installed
 
 demo: setup ## Fork a sandbox into 16 with the official SDK
-	@scripts/with-ramet python examples/fork_rollouts.py
+	@PATH="$(CURDIR)/.venv/bin:$$PATH" scripts/with-ramet python examples/fork_rollouts.py
 
 test: test-packages setup lint ## Every check that CI runs
-	pytest -m "not slow"
+	.venv/bin/pytest -m "not slow"
 
 test-slow: test-packages setup ## The tests that take minutes each
-	pytest -m slow
+	.venv/bin/pytest -m slow
 
 lint: install
-	ruff check .
-	ruff format --check .
-	mypy
-	lint-imports --no-cache
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 bench: setup
-	@ramet bench
+	@.venv/bin/ramet bench
 
 lock: ## Needs uv
 	uv pip compile -q --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml -o requirements.lock

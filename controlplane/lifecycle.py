@@ -202,7 +202,7 @@ class Lifecycle:
                 if not await self._run(finish_pause, row):
                     raise _not_found(row.id, "it was killed while it paused")
         finally:
-            await self._plane.collect(snapshot_id, row and row.snapshot_id)
+            await self._plane.collect(snapshot_id, row.snapshot_id if row else None)
 
     async def fork(self, team_id: str, sandbox_id: str, count: int, timeout_s: int) -> list[SandboxRow | RametError]:
         parent = await self._running(team_id, sandbox_id, Conflict)

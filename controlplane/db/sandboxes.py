@@ -51,7 +51,8 @@ class Filter:
 
 
 def _load(row: Row[Any]) -> SandboxRow:
-    return SandboxRow(**row._asdict() | {"state": State(row.state)})
+    columns: dict[str, Any] = {**row._asdict(), "state": State(row.state)}
+    return SandboxRow(**columns)
 
 
 def _where(db: Connection, *conditions: ColumnElement[bool]) -> list[SandboxRow]:
@@ -79,7 +80,7 @@ def _compare_and_set(db: Connection, row: SandboxRow, values: Mapping[str, objec
     return _load(changed) if changed else None
 
 
-def move(db: Connection, row: SandboxRow, to: State, **values: object) -> SandboxRow | None:
+def move(db: Connection, row: SandboxRow, to: State, /, **values: object) -> SandboxRow | None:
     """Change state, unless the sandbox has left the state or the epoch in which `row` saw it."""
     if to not in NEXT[row.state]:
         raise AssertionError(f"A sandbox cannot go from {row.state} to {to}.")

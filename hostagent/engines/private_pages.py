@@ -27,7 +27,7 @@ _IS_PRIVATE = bytes(bool(byte & 0xC0) and not byte & 0x20 for byte in range(256)
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.process_vm_readv.restype = ctypes.c_ssize_t
-_libc.process_vm_readv.argtypes = [ctypes.c_int, *[ctypes.c_char_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_libc.process_vm_readv.argtypes = (ctypes.c_int, *(ctypes.c_char_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
 def find_mapping(pid: int, file: Path) -> int:

@@ -37,7 +37,7 @@ def _disk_full() -> RametError:
 
 def _pipe_holding(data: bytes) -> int:
     reader, writer = os.pipe()
-    with open(writer, "wb") as pipe:
+    with os.fdopen(writer, "wb") as pipe:
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, len(data))
         pipe.write(data)
     return reader

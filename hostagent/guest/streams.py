@@ -127,7 +127,7 @@ class Stream:
     async def write(self, data: bytes) -> None:
         for at in range(0, len(data), MAX_PAYLOAD):
             part = data[at : at + MAX_PAYLOAD]
-            await self._until(lambda needed=len(part): self._credit >= needed)  # type: ignore[misc]
+            await self._until(lambda: self._credit >= MAX_PAYLOAD)
             await self._link.room()
             if self._outcome is not None:
                 await self.result()

@@ -8,6 +8,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -144,7 +145,7 @@ class Layers:
         """Make sure that this host has these pinned layers."""
         for layer in layers:
             if not self.path(layer).exists():
-                await self._transfers.run(f"fetch {layer.id}", lambda layer=layer: self._fetch(layer))  # type: ignore[misc]
+                await self._transfers.run(f"fetch {layer.id}", partial(self._fetch, layer))
 
     async def _with_lender(self, layer: Layer, work: Callable[[Path | None], None]) -> None:
         lenders = [Layer(id=layer.lender)] if layer.lender else []

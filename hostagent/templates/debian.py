@@ -54,7 +54,7 @@ class Archive:
             return await run("apt-get", "-qq", "--yes", *arguments, env=self._env)
         except RametError as error:
             raise SetupError(
-                f"Cannot fetch Debian's packages from {self._mirror}. RAMET_DEBIAN_MIRROR names another mirror.\n{error}"
+                f"Cannot fetch Debian's packages from {self._mirror}. RAMET_DEBIAN_MIRROR names another.\n{error}"
             ) from error
 
     async def update(self) -> None:

@@ -1,0 +1,53 @@
+import ctypes
+import errno
+import mmap
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from hostagent.engines import private_pages
+from hostagent.memory.layer import PAGE_SIZE
+
+PAGES = 40_000
+
+
+@pytest.fixture
+def mapping(tmp_path):
+    """A private mapping with more separate written runs than one scan or one copy takes, among pages only read."""
+    path = tmp_path / "memory"
+    with path.open("w+b") as file:
+        file.truncate(PAGES * PAGE_SIZE)
+        memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE)
+    written = sorted({0, PAGES - 1, *random.Random(1).sample(range(PAGES), 9000)})
+    for number in range(0, PAGES, 3):
+        assert memory[number * PAGE_SIZE] == 0
+    for number in written:
+        memory[number * PAGE_SIZE : number * PAGE_SIZE + 4] = number.to_bytes(4, "big")
+    address = private_pages.find_mapping(os.getpid(), path)
+    assert address == ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    with memory:
+        yield address, written
+
+
+@pytest.mark.parametrize("scan", [private_pages.scan_with_ioctl, private_pages.scan_with_read])
+def test_exactly_the_written_pages_are_found(mapping, scan):
+    address, written = mapping
+    with Path("/proc/self/pagemap").open("rb") as pagemap:
+        try:
+            spans = scan(pagemap.fileno(), address, PAGES * PAGE_SIZE)
+        except OSError as error:
+            if error.errno != errno.ENOTTY:
+                raise
+            pytest.skip("PAGEMAP_SCAN needs Linux 6.7")
+    assert [number for first, pages in spans for number in range(first, first + pages)] == written
+
+
+@pytest.mark.parametrize("in_memory_bytes", [0, 1 << 30])
+def test_their_contents_are_copied(mapping, tmp_path, monkeypatch, in_memory_bytes):
+    address, written = mapping
+    monkeypatch.setattr(private_pages, "MAX_IN_MEMORY_BYTES", in_memory_bytes)
+    pages = private_pages.copy_private_pages(os.getpid(), address, PAGES * PAGE_SIZE, tmp_path)
+    marks = [int.from_bytes(pages.data[at : at + 4], "big") for at in range(0, pages.size, PAGE_SIZE)]
+    assert marks == written
