@@ -46,7 +46,7 @@ class BareHost:
             undo.push_async_callback(disk.close)
             vm = await self.engine.launch(VmSpec(resources, memory, disk, Slot(0, None), start))
             undo.push_async_callback(vm.stop)
-            guest: Guest = Guest(lambda why: guest.close(why))
+            guest = Guest()
             vm.on_stall = guest.cancel_all
             undo.callback(guest.link.close)
             yield BareVm(vm, guest, disk, upper, memory)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from hostagent.guest import startup
 from hostagent.machine import Launcher, Machine
 from hostagent.snapshots.manifest import Manifest
 from ramet.errors import SandboxGone
@@ -25,7 +26,13 @@ class WarmPool:
         while len(self._ready) < self._size:
             while (wait_s := self._last_taken + QUIET_S - time.monotonic()) > 0:
                 await asyncio.sleep(wait_s)
-            self._ready.append(await self._launcher.restore(self.manifest))
+            machine = await self._launcher.restore(self.manifest)
+            try:
+                await startup.rehearse(machine.vm, self.manifest.workload)
+            except BaseException:
+                await machine.destroy()
+                raise
+            self._ready.append(machine)
 
     async def take(self) -> Machine | None:
         """A machine that is already running, if there is one."""

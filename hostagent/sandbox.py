@@ -9,8 +9,6 @@ from hostagent.machine import Machine
 from hostagent.snapshots.manifest import Manifest, Workload
 from ramet.errors import RametError, SandboxGone
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
 
 class Sandbox:
     def __init__(self, sandbox_id: str, machine: Machine, origin: str, workload: Workload) -> None:
@@ -24,10 +22,6 @@ class Sandbox:
         """Held for a capture and for the end."""
         self.gone: SandboxGone | None = None
         self.on_death: Callable[[], None] | None = None
-
-    @property
-    def envs(self) -> dict[str, str]:
-        return {"PATH": DEFAULT_PATH, "LANG": "C.UTF-8", **self.workload.envs}
 
     async def finish_boot(self) -> None:
         self.machine.vm.on_stall = self.guest.cancel_all

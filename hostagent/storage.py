@@ -19,6 +19,7 @@ class Storage:
         self._root = root
         self._reserve_mb = settings.disk_reserve_mb
         self.disks = disks
+        store.discard_unfinished()
         self.layers = Layers(root / "layers", store, settings.layer_cache_mb * MIB)
         self.snapshots = Snapshots(root / "snapshots", store, self.layers)
         self.snapshots.load()

@@ -35,7 +35,8 @@ class Descriptors:
 def accelerator_options(accelerator: Accelerator) -> list[str]:
     if accelerator == "kvm":
         return ["-accel", "kvm", "-cpu", "host"]
-    return ["-accel", "tcg,tb-size=32", "-cpu", _EMULATED_CPU]
+    # Translated code takes host memory only as it is made. Python alone overflows 32 MiB, and then runs 4x slower.
+    return ["-accel", "tcg,tb-size=128", "-cpu", _EMULATED_CPU]
 
 
 def kernel_arguments(accelerator: Accelerator) -> str:
@@ -44,6 +45,8 @@ def kernel_arguments(accelerator: Accelerator) -> str:
     if accelerator == "tcg":
         # An emulated guest reads the host's TSC and hangs when it tries to calibrate it. It does not speculate.
         arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable no_timer_check mitigations=off"
+        # With random addresses every new process is translated afresh, which makes short commands 4x slower.
+        arguments += " norandmaps"
     return arguments
 
 

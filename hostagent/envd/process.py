@@ -125,7 +125,7 @@ async def start(call: Call) -> AsyncGenerator[Json]:
     command = Command(
         arguments=[config.cmd, *config.args],
         user=call.user,
-        envs=call.sandbox.envs | config.envs,
+        envs=call.sandbox.workload.environment | config.envs,
         cwd=call.path(config.cwd or ""),
         stdin=request.stdin,
         # The call's deadline is the process's lifetime, whether or not anybody is still listening.

@@ -149,6 +149,12 @@ class Guest(Streams):
             texts([f"{name}={value}" for name, value in command.envs.items()]),
         )
 
+    async def run_quietly(self, command: Command) -> Exit:
+        with self.spawn(command) as stream:
+            async for _ in stream.chunks():
+                pass
+            return Exit.decode(await stream.result())
+
     def attach(self, selector: Selector) -> Stream:
         """Like `spawn`, starting with the last of the output that nobody has heard."""
         return self._start(Op.ATTACH, selector.encode())

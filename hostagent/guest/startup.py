@@ -5,8 +5,9 @@ import ipaddress
 import time
 
 from hostagent.engines.base import Vm
-from hostagent.guest.client import Guest
+from hostagent.guest.client import Command, Guest
 from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS, PREFIX_LENGTH
+from hostagent.snapshots.manifest import Workload
 from ramet.errors import GuestUnresponsive
 
 BOOT_TIMEOUT_S = 120
@@ -38,3 +39,23 @@ async def after_restore(vm: Vm, guest: Guest, hostname: str, *, was_frozen: bool
             f"The restored guest did not answer in {RESTORE_TIMEOUT_S} s. Its files are whole: "
             'to boot from them, connect with on_resume="reboot".'
         ) from None
+
+
+async def rehearse(vm: Vm, workload: Workload) -> None:
+    """Take a paused, freshly restored VM through a first command, and leave it paused and frozen again.
+
+    An emulator has then translated the code on that path, which is most of what a first command costs. Under KVM its
+    pages are mapped.
+    """
+    if not workload.rehearsal:
+        return
+    guest = Guest()
+    try:
+        async with asyncio.timeout(RESTORE_TIMEOUT_S):
+            await vm.resume()
+            await after_restore(vm, guest, "", was_frozen=True)
+            await guest.run_quietly(Command(workload.rehearsal, workload.user, workload.environment))
+            await guest.freeze()
+            await vm.pause()
+    finally:
+        guest.link.close()

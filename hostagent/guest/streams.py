@@ -143,8 +143,9 @@ class Stream:
 
 
 class Streams:
-    def __init__(self, on_broken: Callable[[RametError], None]) -> None:
-        self.link = Link(self._receive, on_broken)
+    def __init__(self, on_broken: Callable[[RametError], None] | None = None) -> None:
+        """`on_broken` is told when the link is lost for good, and must then call `close`."""
+        self.link = Link(self._receive, on_broken or self.close)
         self._open: dict[int, Stream] = {}
         self._last_id = 0
         self._closed: RametError | None = None

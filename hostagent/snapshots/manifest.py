@@ -10,6 +10,7 @@ from ramet.errors import CorruptData
 from ramet.wire import Identifier, Resources
 
 VERSION = 1
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Record(BaseModel):
@@ -52,6 +53,12 @@ class Workload(Record):
     """Empty for the user's home."""
     warm_command: str = ""
     """Run once after a template boots, so that what it reads is in the memory that all its sandboxes share."""
+    rehearsal: tuple[str, ...] = ()
+    """A harmless command that a VM in the warm pool runs ahead, so that its first real one finds the way prepared."""
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return {"PATH": DEFAULT_PATH, "LANG": "C.UTF-8", **self.envs}
 
 
 class DiskImage(Record):

@@ -20,8 +20,7 @@ from hostagent.guest import startup
 from hostagent.guest.client import Command, Exit
 from hostagent.guest.kernel import ASSETS, BootFiles
 from hostagent.programs import run
-from hostagent.sandbox import DEFAULT_PATH
-from hostagent.snapshots.manifest import Workload
+from hostagent.snapshots.manifest import DEFAULT_PATH, Workload
 from hostagent.templates import debian
 from ramet.config import Settings
 from ramet.errors import SetupError
@@ -31,7 +30,9 @@ from ramet.progress import step
 from ramet.wire import Resources
 
 RESOURCES = Resources(cpu_count=1, memory_mb=512, disk_mb=8192)
-WORKLOAD = Workload(warm_command="bash -l -c 'ls; python3 -c pass; sudo true'")
+WORKLOAD = Workload(
+    warm_command="bash -l -c 'ls; python3 -c pass; sudo true'", rehearsal=("/bin/bash", "-l", "-c", "/bin/true")
+)
 _BUILDER = RESOURCES.model_copy(update={"memory_mb": 1024})
 _INSTALL_TIMEOUT_MS = 3600_000
 
@@ -52,7 +53,7 @@ class BaseImage:
 def recipe_digest(settings: Settings, disks: Disks) -> str:
     """Changes with whatever the image is made from, except for Debian's own updates."""
     files = [path.read_bytes() for path in sorted((ASSETS / "base").iterdir())]
-    inputs = (files, debian.SUITE, debian.MODULES, settings.debian_mirror, RESOURCES.disk_mb, disks.format)
+    inputs = (files, debian.SUITE, debian.MODULES, settings.debian_mirror, RESOURCES, disks.format)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
 
 

@@ -45,10 +45,10 @@ class BootedTemplates:
                 await file.finish()
             if template.workload.warm_command:
                 arguments = ["/bin/sh", "-c", template.workload.warm_command]
-                command = Command(arguments, template.workload.user, sandbox.envs, timeout_ms=WARM_TIMEOUT_MS)
-                with sandbox.guest.spawn(command) as output:
-                    async for _ in output.chunks():
-                        pass
+                command = Command(
+                    arguments, template.workload.user, template.workload.environment, timeout_ms=WARM_TIMEOUT_MS
+                )
+                await sandbox.guest.run_quietly(command)
             manifest = await self._capturer.capture(sandbox, name, "pause", require_answer=True)
         finally:
             await asyncio.shield(sandbox.stop("it was a template's boot"))

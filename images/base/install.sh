@@ -42,6 +42,8 @@ END
 printf '127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n' >/etc/hosts
 # A sandbox is thrown away, and people expect `pip install` to work in one.
 printf '[global]\nbreak-system-packages = true\nroot-user-action = ignore\n' >/etc/pip.conf
+# Every command starts a login shell. Debian's would run `id` and then replace the PATH that the caller asked for.
+sed -i '/^if \[ "$(id -u)" -eq 0 \]/,/^fi/d' /etc/profile
 echo 'PATH="$HOME/.local/bin:$PATH"' >/etc/profile.d/local-bin.sh
 
 useradd --create-home --shell /bin/bash --groups sudo user

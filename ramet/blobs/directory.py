@@ -1,4 +1,4 @@
-"""A blob store in a directory that one process has to itself."""
+"""A blob store in a directory."""
 
 import os
 from collections.abc import Iterable
@@ -13,7 +13,9 @@ class DirectoryStore(BlobStore):
     def __init__(self, root: Path) -> None:
         self._root = root
         root.mkdir(parents=True, exist_ok=True)
-        for abandoned in root.glob(f"*/*{PARTIAL_SUFFIX}"):
+
+    def discard_unfinished(self) -> None:
+        for abandoned in self._root.glob(f"*/*{PARTIAL_SUFFIX}"):
             abandoned.unlink()
 
     def put(self, key: str, parts: Iterable[bytes]) -> None:

@@ -26,3 +26,7 @@ class BlobStore(ABC):
     @abstractmethod
     def names(self, kind: str) -> list[str]:
         """The name of every whole blob of a kind."""
+
+    @abstractmethod
+    def discard_unfinished(self) -> None:
+        """Free what interrupted `put` calls left. None may be under way."""

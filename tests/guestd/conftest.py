@@ -41,7 +41,7 @@ class Daemon:
 
     @asynccontextmanager
     async def session(self, dial=None):
-        guest = Guest(lambda why: guest.close(why))
+        guest = Guest()
         try:
             await guest.link.connect(dial or self.dial, maybe_torn=True)
             yield guest

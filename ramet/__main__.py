@@ -1,0 +1,3 @@
+from ramet.cli.main import run
+
+run()

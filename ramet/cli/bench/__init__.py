@@ -1,0 +1,1 @@
+"""`ramet bench`. docs/benchmarks.md gives the method."""
