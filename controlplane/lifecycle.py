@@ -102,6 +102,7 @@ def undo_pause(db: Connection, row: SandboxRow) -> SandboxRow | None:
 class Lifecycle:
     def __init__(self, plane: Plane) -> None:
         self._plane, self._host, self._run = plane, plane.host, plane.database.run
+        self._run_unsynced = plane.database.run_unsynced
 
     async def get(self, team_id: str, sandbox_id: str) -> SandboxRow:
         row = await self._run(sandboxes.get, sandbox_id)
@@ -150,8 +151,10 @@ class Lifecycle:
                 raise RametError(f"Sandbox {row.id} failed to start: {str(error).rstrip('.')}.") from None
             raise
         times = {"started_at": now(), "ends_at": now() + timeout_s * SECOND}
-        kept = None if is_new else row.snapshot_id
-        running = await self._run(sandboxes.move, row, State.RUNNING, snapshot_id=kept, **times)
+        if is_new:
+            running = await self._run_unsynced(sandboxes.move, row, State.RUNNING, snapshot_id=None, **times)
+        else:
+            running = await self._run(sandboxes.move, row, State.RUNNING, **times)
         if running is None:
             await self._host.stop(row.id, row.epoch)
             raise _not_found(row.id, "it was killed while it started")
@@ -161,7 +164,7 @@ class Lifecycle:
         self._plane.check_accepting()
         sandbox_id = new_id()
         with self._plane.working_on(sandbox_id):
-            row = await self._run(_add_from_template, sandbox_id, team_id, wanted)
+            row = await self._run_unsynced(_add_from_template, sandbox_id, team_id, wanted)
             return await self._launch(row, wanted.timeout_s, wanted.envs, wanted.from_disk)
 
     async def connect(self, team_id: str, sandbox_id: str, timeout_s: int, *, reboot: bool) -> tuple[SandboxRow, bool]:
@@ -212,12 +215,12 @@ class Lifecycle:
         children = [replace(child, id=new_id(), access_token=secrets.token_hex(24)) for _ in range(count)]
         try:
             with self._plane.working_on(snapshot_id, *(row.id for row in children)):
-                await self._run(_add_snapshot, parent, snapshot_id)
+                await self._run_unsynced(_add_snapshot, parent, snapshot_id)
                 with _about(parent):
                     await self._host.capture(
                         parent.id, Capture(epoch=parent.epoch, snapshot_id=snapshot_id, purpose="fork")
                     )
-                await self._run(sandboxes.add, children)
+                await self._run_unsynced(sandboxes.add, children)
                 launches = (self._launch(row, timeout_s, {}, from_disk=False) for row in children)
                 results = await asyncio.gather(*launches, return_exceptions=True)
         finally:

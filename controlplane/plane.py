@@ -74,4 +74,4 @@ class Plane:
     async def _collect(self, among: list[str] | None) -> None:
         for snapshot_id, _ in await self.database.run(catalogue.unused, among, self.busy):
             await self.host.delete_snapshot(snapshot_id)
-            await self.database.run(catalogue.forget_snapshot, snapshot_id)
+            await self.database.run_unsynced(catalogue.forget_snapshot, snapshot_id)

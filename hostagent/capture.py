@@ -54,6 +54,7 @@ class Capturer:
             if purpose != "fork":
                 # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
                 await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
+            await sandbox.machine.vm.prepare_save()
             try:
                 return await self._capture(sandbox, snapshot_id, purpose, require_answer)
             except BaseException:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from alembic import command
 from alembic.config import Config
@@ -40,9 +40,19 @@ def migrate(connection: Connection) -> None:
 
 
 class Database(ABC):
-    @abstractmethod
     async def run(self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `work` off the event loop in one serializable transaction, which survives a power cut once this returns.
+        """Call `work` in a transaction that survives a power cut once this returns."""
+        return await self.transact(lambda db: work(db, *args, **kwargs), synced=True)
+
+    async def run_unsynced(
+        self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """For what a power cut would undo anyway, or clean-up would redo. It survives a crash of this process."""
+        return await self.transact(lambda db: work(db, *args, **kwargs), synced=False)
+
+    @abstractmethod
+    async def transact(self, work: Callable[[Connection], T], *, synced: bool) -> T:
+        """Call `work` off the event loop in one serializable transaction. A synced one also syncs all before it.
 
         An exception rolls it back. `work` may be called again, so it must do nothing but use the connection.
         """
@@ -66,15 +76,14 @@ class SqliteDatabase(Database):
         @event.listens_for(self._engine, "connect")
         def configure(connection: sqlite3.Connection, _: Any) -> None:
             connection.isolation_level = None  # Left to itself, sqlite3 begins no transaction for reads or for DDL.
-            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-                connection.execute(f"PRAGMA {pragma}")
+            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
 
-        event.listen(self._engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
-
-    def _transact(self, work: Callable[[Connection], T]) -> T:
+    def _transact(self, work: Callable[[Connection], T], synced: bool) -> T:
         try:
             self._connection = self._connection or self._engine.connect()
             with self._connection.begin():
+                begin = f"PRAGMA synchronous={'FULL' if synced else 'NORMAL'}; BEGIN"
+                cast(sqlite3.Connection, self._connection.connection.driver_connection).executescript(begin)
                 return work(self._connection)
         except OperationalError as error:
             if getattr(error.orig, "sqlite_errorname", "") not in ("SQLITE_FULL", "SQLITE_IOERR_SHMSIZE"):
@@ -82,11 +91,10 @@ class SqliteDatabase(Database):
             if not self._ballast.exists():
                 raise DiskFull("The database's disk is full. Free some space on it.") from None
         self._ballast.unlink()
-        return self._transact(work)
+        return self._transact(work, synced)
 
-    async def run(self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._transact, lambda db: work(db, *args, **kwargs))
+    async def transact(self, work: Callable[[Connection], T], *, synced: bool) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work, synced)
 
     async def close(self) -> None:
         def disconnect() -> None:

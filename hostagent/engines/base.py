@@ -43,6 +43,10 @@ class Vm(ABC):
         """Stop the CPUs, and wait for the devices to finish what they began. Repeatable."""
 
     @abstractmethod
+    async def prepare_save(self) -> None:
+        """Do what the next `save` needs that can be done while the VM runs. Calling it is optional."""
+
+    @abstractmethod
     async def save(self, state: Path) -> Pages:
         """With the VM paused, write its device state and return its changed pages.
 

@@ -8,7 +8,6 @@ import os
 import re
 import struct
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from hostagent.memory.layer import PAGE_SIZE, Pages, Span
@@ -17,6 +16,8 @@ from ramet.errors import RametError
 # More than this goes through a file, which the kernel can write back, and not through memory that it cannot reclaim.
 MAX_IN_MEMORY_BYTES = 256 << 20
 
+_HEADROOM_BYTES = 4 << 20
+_MADV_POPULATE_WRITE = 23
 _PAGEMAP_SCAN = 0xC0606610
 _IS_FILE, _IS_PRESENT, _IS_SWAPPED = 1 << 2, 1 << 3, 1 << 4
 _SCAN_REGIONS = 4096
@@ -80,10 +81,7 @@ def scan(pid: int, address: int, size: int) -> list[Span]:
 
 def _buffer(size: int, scratch: Path) -> mmap.mmap:
     if size <= MAX_IN_MEMORY_BYTES:
-        buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):
-            buffer.madvise(mmap.MADV_HUGEPAGE)  # Most of a copy's time is otherwise spent on page faults.
-        return buffer
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with tempfile.TemporaryFile(dir=scratch) as file:
         os.posix_fallocate(file.fileno(), 0, size)
         return mmap.mmap(file.fileno(), size)
@@ -98,12 +96,7 @@ def _read(pid: int, sources: list[int], target: int) -> None:
         raise OSError(number, f"cannot read the VM's memory: {os.strerror(number)}")
 
 
-def copy_private_pages(pid: int, address: int, size: int, scratch: Path) -> Pages:
-    """The process must not write to the mapping meanwhile."""
-    spans = scan(pid, address, size)
-    if not spans:
-        return Pages([], b"")
-    buffer = _buffer(sum(span.pages for span in spans) * PAGE_SIZE, scratch)
+def _copy(pid: int, address: int, spans: list[Span], buffer: mmap.mmap) -> None:
     target = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
     batch: list[int] = []
     batch_bytes = 0
@@ -116,4 +109,30 @@ def copy_private_pages(pid: int, address: int, size: int, scratch: Path) -> Page
             batch += (address + first * PAGE_SIZE + done, length)
             batch_bytes += length
     _read(pid, batch, target)
-    return Pages(spans, buffer)
+
+
+class PrivatePages:
+    def __init__(self, pid: int, file: Path, scratch: Path) -> None:
+        self._pid, self._file, self._scratch = pid, file, scratch
+        self._address = 0
+        self._prepared: mmap.mmap | None = None
+
+    def _scan(self) -> tuple[list[Span], int]:
+        self._address = self._address or find_mapping(self._pid, self._file)
+        spans = scan(self._pid, self._address, self._file.stat().st_size)
+        return spans, sum(span.pages for span in spans) * PAGE_SIZE
+
+    def prepare(self) -> None:
+        """Make the buffer for the next copy. Faulting it in takes longer than the copy does."""
+        self._prepared = buffer = _buffer(self._scan()[1] + _HEADROOM_BYTES, self._scratch)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(buffer)), _MADV_POPULATE_WRITE)
+
+    def copy(self) -> Pages:
+        """The process must not write to the mapping meanwhile."""
+        buffer, self._prepared = self._prepared, None
+        spans, size = self._scan()
+        if buffer is None or len(buffer) < size:
+            buffer = _buffer(size + PAGE_SIZE, self._scratch)
+        _copy(self._pid, self._address, spans, buffer)
+        return Pages(spans, buffer)

@@ -9,23 +9,25 @@ import fcntl
 import os
 import re
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
 from hostagent.disks.qcow2 import Qcow2Disk
 from hostagent.engines.base import Engine, Vm, VmSpec
-from hostagent.engines.private_pages import copy_private_pages, find_mapping
+from hostagent.engines.private_pages import PrivatePages
 from hostagent.engines.qemu_command import MACHINE_VERSION, PROGRAM, Accelerator, Descriptors, command
 from hostagent.memory.layer import Pages
 from hostagent.programs import Child, run
 from hostagent.snapshots.manifest import EngineIdentity, HostClass
 from ramet.errors import RametError, SandboxGone, explain
-from ramet.files import MIB
 from ramet.ids import new_id
 from ramet.tasks import Background
+
+T = TypeVar("T")
 
 MONITOR_TIMEOUT_S = 30
 STALL_RETRY_S = 1
@@ -54,7 +56,6 @@ class QemuVm(Vm):
         self._qmp = QMPClient()
         self._background = Background()
         self._should_run = False
-        self._memory_address = 0
 
     async def start(self, accelerator: Accelerator) -> None:
         ours, theirs = socket.socketpair()
@@ -75,6 +76,7 @@ class QemuVm(Vm):
             self._child = Child(command(self._spec, accelerator, fds), pass_fds=passed)
             on_failure.pop_all()
         self.pid = self._child.pid
+        self._memory = PrivatePages(self.pid, self._spec.memory, self._scratch)
         with suppress(OSError):
             # If the host runs out of memory, one VM should go, and not the agent with all of them.
             Path(f"/proc/{self.pid}/oom_score_adj").write_text("500")
@@ -128,24 +130,27 @@ class QemuVm(Vm):
                     self.stalled = None
 
     async def resume(self) -> None:
-        self._should_run = True
-        await self._execute("cont")
+        if not self._should_run:
+            self._should_run = True
+            await self._execute("cont")
 
     async def pause(self) -> None:
         self._should_run = False
         await self._execute("stop")
 
+    async def prepare_save(self) -> None:
+        await self._with_memory(lambda memory: memory.prepare())
+
     async def save(self, state: Path) -> Pages:
         # Despite its name this needs no Xen. It is the one command that saves devices without RAM.
         await self._execute("xen-save-devices-state", {"filename": str(state), "live": False})
+        return await self._with_memory(lambda memory: memory.copy())
+
+    async def _with_memory(self, work: Callable[[PrivatePages], T]) -> T:
         try:
-            return await asyncio.to_thread(self._copy_pages)
+            return await asyncio.to_thread(work, self._memory)
         except (ProcessLookupError, FileNotFoundError) as error:
             raise await self._lost() from error
-
-    def _copy_pages(self) -> Pages:
-        self._memory_address = self._memory_address or find_mapping(self.pid, self._spec.memory)
-        return copy_private_pages(self.pid, self._memory_address, self._spec.resources.memory_mb * MIB, self._scratch)
 
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)

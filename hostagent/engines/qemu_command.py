@@ -22,7 +22,8 @@ MACHINE_VERSION = 1
 Accelerator = Literal["kvm", "tcg"]
 
 # x86-64-v2, which NumPy's wheels need. Anything newer is slow to emulate, and libraries would prefer it.
-_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,-svm"
+# Without `arat` Linux distrusts the APIC timer while idle, and so ticks 250 times a second for ever.
+_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+arat,-svm"
 
 
 @dataclass(frozen=True)

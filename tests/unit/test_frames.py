@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -26,7 +27,7 @@ any_frame = st.builds(
 
 def feed_in_pieces(decoder, data, cuts):
     edges = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
-    return [frame for start, end in zip(edges, edges[1:], strict=False) for frame in decoder.feed(data[start:end])]
+    return [frame for start, end in pairwise(edges) for frame in decoder.feed(data[start:end])]
 
 
 @given(st.lists(any_frame, max_size=6), sessions, st.lists(st.integers(0)))

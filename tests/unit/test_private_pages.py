@@ -44,10 +44,13 @@ def test_exactly_the_written_pages_are_found(mapping, scan):
     assert [number for first, pages in spans for number in range(first, first + pages)] == written
 
 
-@pytest.mark.parametrize("in_memory_bytes", [0, 1 << 30])
-def test_their_contents_are_copied(mapping, tmp_path, monkeypatch, in_memory_bytes):
-    address, written = mapping
+@pytest.mark.parametrize(("in_memory_bytes", "prepared"), [(0, True), (1 << 30, True), (1 << 30, False)])
+def test_their_contents_are_copied(mapping, tmp_path, monkeypatch, in_memory_bytes, prepared):
+    _, written = mapping
     monkeypatch.setattr(private_pages, "MAX_IN_MEMORY_BYTES", in_memory_bytes)
-    pages = private_pages.copy_private_pages(os.getpid(), address, PAGES * PAGE_SIZE, tmp_path)
+    source = private_pages.PrivatePages(os.getpid(), tmp_path / "memory", tmp_path)
+    if prepared:
+        source.prepare()
+    pages = source.copy()
     marks = [int.from_bytes(pages.data[at : at + 4], "big") for at in range(0, pages.size, PAGE_SIZE)]
     assert marks == written
