@@ -1,0 +1,112 @@
+"""A real `ramet up` for a test to drive, and what can be seen of it from outside."""
+
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+
+def eventually(condition, what="the condition", timeout_s=60):
+    """The deadline only turns a hang into a message. It asserts no speed."""
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, directory, program=(sys.executable, "-m", "ramet"), **settings):
+        self.home, self.log, self.program = directory / "home", directory / "log", list(program)
+        self.settings, self.port, self.process = settings, 0, None
+
+    def _environment(self):
+        own = {f"RAMET_{name.upper()}": str(value) for name, value in self.settings.items()}
+        return os.environ | {"RAMET_HOME": str(self.home)} | own
+
+    def cli(self, *arguments):
+        command = [*self.program, *arguments]
+        return subprocess.run(command, env=self._environment(), cwd="/", capture_output=True, text=True)
+
+    def spawn(self):
+        """A restart keeps the port, so that SDK objects from before it still work."""
+        self._log_start = self.log.stat().st_size if self.log.exists() else 0
+        with self.log.open("a") as log:
+            command = [*self.program, "up", "--port", str(self.port)]
+            self.process = subprocess.Popen(command, env=self._environment(), cwd="/", stdout=log, stderr=log)
+
+    def start(self, **settings):
+        self.settings |= settings
+        self.spawn()
+        eventually(lambda: "is ready" in self.output() or self.process.poll() is not None, "Ramet to start", 1800)
+        assert self.process.poll() is None, self.output()
+        if not self.port:
+            exports = [shlex.split(line)[1].split("=", 1) for line in self.cli("env").stdout.splitlines()]
+            self.variables = dict(exports)
+            self.url = self.variables["E2B_API_URL"]
+            self.port = int(self.url.rpartition(":")[2])
+        return self
+
+    def output(self):
+        return self.log.read_bytes()[self._log_start :].decode()
+
+    def stop(self, how=signal.SIGTERM):
+        """Fails if anything that Ramet started outlives it."""
+        descendants = self.descendants()
+        self.process.send_signal(how)
+        status = self.process.wait(120)
+        eventually(lambda: not any(map(is_alive, descendants)), "Ramet's processes to end")
+        return status
+
+    def close(self):
+        if self.process and self.process.poll() is None:
+            self.stop(signal.SIGKILL)
+        log = self.log.read_text()
+        print(log)
+        assert "Traceback" not in log
+
+    def http(self, method, path, headers=None, **options):
+        headers = {"X-API-KEY": self.variables["E2B_API_KEY"]} | (headers or {})
+        return httpx.request(method, self.url + path, headers=headers, trust_env=False, timeout=60, **options)
+
+    def descendants(self):
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self.process.pid).children(recursive=True)
+        return []
+
+    def vms(self):
+        found = []
+        for process in self.descendants():
+            with suppress(psutil.NoSuchProcess):
+                found += [process] if process.name().startswith("qemu-system") else []
+        return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+    def peak_memory_mb(self):
+        """Since the last call."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
+
+    def files(self, pattern="*"):
+        """Those that belong to sandboxes and snapshots. A spare memory file comes and goes by itself."""
+        paths = (path for part in ("host", "blobs") for path in (self.home / part).rglob(pattern))
+        return {path for path in paths if not path.is_dir() and not ("memory" in path.parts and path.suffix)}
+
+    def at_rest(self):
+        """The files once every upload is done."""
+        eventually(lambda: not list(self.home.glob("host/snapshots/*")), "uploads to finish")
+        return self.files()
