@@ -90,7 +90,8 @@ class HostAgent:
 
     async def _bring_up(self, sandbox_id: str, manifest: Manifest, request: Start) -> Sandbox:
         workload = manifest.workload.model_copy(update={"envs": manifest.workload.envs | request.envs})
-        if request.from_disk:
+        boots = request.from_disk and manifest.memory is not None  # A template's boot is ready made.
+        if boots:
             machine = await self._launcher.boot(manifest, request.resources)
         else:
             if manifest.memory is None:
@@ -100,7 +101,7 @@ class HostAgent:
         sandbox = Sandbox(sandbox_id, machine, manifest.id, workload)
         try:
             await machine.vm.resume()
-            await (sandbox.finish_boot() if request.from_disk else sandbox.finish_restore(manifest))
+            await (sandbox.finish_boot() if boots else sandbox.finish_restore(manifest))
         except BaseException:
             await sandbox.stop("it failed to start")
             raise

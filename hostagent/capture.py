@@ -18,7 +18,7 @@ from hostagent.sandbox import Sandbox
 from hostagent.snapshots.layers import new_layer
 from hostagent.snapshots.manifest import DiskImage, Layer, Manifest, MemoryImage
 from hostagent.storage import Storage
-from ramet.errors import GuestUnresponsive, RametError
+from ramet.errors import Conflict, GuestUnresponsive, RametError
 from ramet.files import MIB
 from ramet.tasks import log_failure
 from ramet.wire import Purpose
@@ -48,6 +48,8 @@ class Capturer:
         """After a pause the VM is left stopped, for the caller to destroy. If this raises there is no snapshot."""
         async with sandbox.exclusive:
             sandbox.check_running()
+            if snapshot_id in self._storage.snapshots:
+                raise Conflict(f"Snapshot {snapshot_id} exists already.")
             await self._storage.require_room()
             await self._storage.squasher.catch_up(sandbox.machine.disk_layers)
             await sandbox.machine.stage_disk()

@@ -7,7 +7,7 @@ loop and are taken before a layer's file is made, so collection cannot race a ca
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -15,6 +15,7 @@ from typing import Self
 from hostagent.snapshots.manifest import Layer
 from ramet.blobs.format import Blob, pack
 from ramet.blobs.store import BlobStore
+from ramet.errors import CorruptData
 from ramet.files import fsync, partial_name, replacing
 from ramet.ids import new_id
 from ramet.tasks import Background, SingleFlight
@@ -114,14 +115,18 @@ class Layers:
 
     def sweep(self) -> None:
         """Remove what a crash left. Call it once, when every manifest has its lease."""
+        for name in self._store.names(KIND):
+            if not self.alive(name):
+                self._store.delete(f"{KIND}/{name}")
+            elif name not in self._digests:
+                # No manifest has its digest if it is only a lender, or if a crash came before its manifest's upload.
+                with suppress(CorruptData):
+                    self._digests[name] = Blob(self._store, f"{KIND}/{name}").digest
         for path in self._directory.iterdir():
             if not self.alive(path.name):
                 path.unlink()
             elif path.name in self._digests:
                 self._note_evictable(path.name)
-        for name in self._store.names(KIND):
-            if not self.alive(name):
-                self._store.delete(f"{KIND}/{name}")
 
     def keep_everything(self) -> None:
         """In place of `sweep`, when some manifest cannot be read and so any layer may be in use."""

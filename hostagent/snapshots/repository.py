@@ -15,7 +15,7 @@ from hostagent.snapshots.layers import Layers, Lease
 from hostagent.snapshots.manifest import Manifest
 from ramet.blobs.format import Blob, pack
 from ramet.blobs.store import BlobStore
-from ramet.errors import Conflict, CorruptData, NotFound
+from ramet.errors import CorruptData, NotFound
 from ramet.files import PARTIAL_SUFFIX, fsync, write_durably
 from ramet.tasks import Background, log_failure
 
@@ -55,6 +55,8 @@ class Snapshots:
                 self._unreadable[name] = str(error)
                 continue
             self._entries[name] = _Entry(manifest, self._layers.keep(manifest.layers), True, name in stored)
+            if name in stored:
+                (self._directory / name).unlink(missing_ok=True)
         if self._unreadable:
             self._layers.keep_everything()
         else:
@@ -87,8 +89,7 @@ class Snapshots:
         return [entry.manifest for name, entry in self._entries.items() if name.startswith(prefix)]
 
     def add(self, manifest: Manifest) -> None:
-        if manifest.id in self._entries:
-            raise Conflict(f"Snapshot {manifest.id} exists already.")
+        assert manifest.id not in self._entries
         self._entries[manifest.id] = _Entry(manifest, self._layers.keep(manifest.layers))
 
     async def persist(self, snapshot_id: str) -> None:

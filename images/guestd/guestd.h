@@ -66,7 +66,6 @@ void link_send(enum kind kind, uint32_t stream, uint8_t channel, const void *pay
 void link_receive(const uint8_t *data, size_t size);
 size_t link_pending(const uint8_t **data);
 void link_written(size_t size);
-void link_disconnected(void);
 
 /* transport.c: the connection under the link. */
 void transport_open_port(void);

@@ -1,4 +1,5 @@
-/* Numbered, acknowledged and replayed frames. The host starts every connection with a HELLO. */
+/* Numbered, acknowledged and replayed frames. The host starts every connection with a HELLO, and that is all the link
+ * knows of connections: a serial port may report a drop late, after data from the next connection, or not at all. */
 #include "guestd.h"
 
 #define MAGIC 0x31544d52u /* "RMT1" */
@@ -20,7 +21,6 @@ static struct buffer replay;   /* every frame that the host has not acknowledged
 static size_t written;         /* how much of `replay` this connection has carried */
 static uint64_t session, last_sent, last_received, host_ack;
 static size_t unacknowledged_bytes;
-static bool connected;
 
 static void put_frame(struct buffer *b, struct header header, const void *payload, uint64_t trailer) {
     header.magic = MAGIC;
@@ -65,7 +65,6 @@ static void greet(const struct header *hello, const uint8_t *payload) {
     written = buffer_size(&replay);
     forget_acknowledged();
     written = 0;
-    connected = true;
 
     struct buffer welcome = {0};
     put_u64(&welcome, epoch);
@@ -86,7 +85,7 @@ static void accept_frame(const struct header *header, const uint8_t *payload) {
         return;
     }
     /* A torn frame was completed by the host's padding, so its trailer is wrong. It will be replayed. */
-    if (!connected || trailer != (SEAL ^ session ^ header->sequence)) return;
+    if (!session || trailer != (SEAL ^ session ^ header->sequence)) return;
     if (header->ack > host_ack) host_ack = header->ack;
     forget_acknowledged();
     if (header->sequence != last_received + 1) return;
@@ -114,7 +113,6 @@ void link_receive(const uint8_t *data, size_t size) {
 }
 
 size_t link_pending(const uint8_t **data) {
-    if (!connected) return 0;
     if (buffer_size(&greeting)) {
         *data = buffer_data(&greeting);
         return buffer_size(&greeting);
@@ -132,6 +130,3 @@ void link_written(size_t size) {
     written += size;
     forget_acknowledged();
 }
-
-/* What was half received stays: a serial port does not always tell us of a drop, so recovery cannot depend on it. */
-void link_disconnected(void) { connected = false; }

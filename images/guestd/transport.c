@@ -38,7 +38,6 @@ void transport_port_changed(void) {
 }
 
 static void dropped(void) {
-    link_disconnected();
     if (listener >= 0) {
         close_fd(&connection);
         return;

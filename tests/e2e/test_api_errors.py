@@ -78,7 +78,7 @@ def test_malformed_sandbox_requests_harm_nothing(ramet, sandbox):
         ("/process.Process/Start", stream, b"\0\xff\xff\xff\xff", "over"),
         ("/process.Process/Start", stream, b"\0\0\0\0\x02{}", "process"),
         ("/files?path=x", form, b"--b\r\nA: b\r\n\r\nhalf", "cut short"),
-        ("/files?path=x", form, b"nonsense", "malformed"),
+        ("/files?path=x", form, b"--b\r\nno colon\r\n\r\n", "malformed"),
         ("/files?path=x", gzipped, b"nonsense", "gzip"),
     ]:
         text = to_sandbox(ramet, sandbox, path, headers=headers, content=body).text

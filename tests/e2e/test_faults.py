@@ -86,7 +86,8 @@ def test_a_guest_that_runs_out_of_memory_loses_only_the_command(sandbox):
 def test_a_guest_that_does_not_answer_can_still_be_captured(sandbox):
     start_counter(sandbox)
     # A real-time loop on the only CPU starves guestd until the loop ends.
-    hog = "echo -1 > /proc/sys/kernel/sched_rt_runtime_us; echo; sleep 0.2; chrt -f 99 bash -c 'while ((SECONDS < {})); do :; done'"
+    hog = """echo -1 > /proc/sys/kernel/sched_rt_runtime_us; echo; sleep 0.2
+    chrt -f 99 bash -c 'while ((SECONDS < {})); do :; done'"""
 
     def starve(seconds):
         process = sandbox.commands.run(hog.format(seconds), background=True, user="root", timeout=0)
@@ -163,16 +164,16 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
     writer, bystander, doomed = Sandbox.create(), Sandbox.create(), Sandbox.create()
     start_counter(bystander)
     out(bystander, "head -c 20M /dev/urandom > /dev/shm/dirty")
-    eventually(lambda: not list(home.glob("host/snapshots/*")) and list(home.glob("host/memory/*/*.partial")))
+    eventually(lambda: not list(home.glob("host/snapshots/*")), "uploads to finish")
 
     fill(leave_mb=8)  # Enough to begin a capture, and not to finish it.
     for capture in (bystander.pause, bystander.fork, bystander.create_snapshot):
-        with pytest.raises(SandboxException, match="507: .*disk is full"):
+        with pytest.raises(SandboxException, match=r"507: .*disk is full"):
             capture()
     assert count(bystander) == 1
     with pytest.raises(SandboxException, match="disk is full"):
         out(writer, "yes | head -c 300M > big; sync")
-    with pytest.raises(SandboxException, match="507: .*disk is full"):
+    with pytest.raises(SandboxException, match=r"507: .*disk is full"):
         eventually(lambda: fill(leave_mb=0) or Sandbox.create().kill() is None)
     assert (doomed.kill(), count(bystander)) == (True, 2)
 

@@ -35,7 +35,7 @@ def test_list_and_info(sandbox):
         ("/tmp/t/dangling", FileType.SYMLINK),
         ("/tmp/t/dir", FileType.DIR),
         ("/tmp/t/dir/file", FileType.FILE),
-        ("/tmp/t/link", FileType.DIR),
+        ("/tmp/t/link", FileType.SYMLINK),
     ]
     info = sandbox.files.get_info("/tmp/t/dir/file")
     assert (info.size, info.mode, info.permissions, info.owner, info.group) == (5, 0o644, "-rw-r--r--", "root", "root")

@@ -163,7 +163,8 @@ def test_long_chains_are_squashed_under_a_running_sandbox(own_ramet):
     (vm,) = ramet.vms()
     assert (vm.pid != first_vm.pid, sum("/layers/disk-" in file.path for file in vm.open_files()) <= 8) == (True, True)
     sandbox.kill()
-    eventually(lambda: not ramet.files("memory-*") - set(ramet.home.glob("blobs/layers/*")), "the caches to empty")
+    stored = {path.name for path in ramet.home.glob("blobs/layers/*")}
+    eventually(lambda: not stored & {path.name for path in ramet.home.glob("host/**/*")}, "the caches to empty")
     for number in (11, 5):
         copy = Sandbox.create(snapshots[number])
         out(copy, "echo 3 > /proc/sys/vm/drop_caches", user="root")

@@ -24,9 +24,11 @@ def test_create_takes_a_timeout_variables_and_metadata(ramet):
 
 def test_base_is_debian_with_the_usual_tools(sandbox):
     script = """. /etc/os-release; echo $ID; whoami; sudo whoami; python -c 'import ssl, sqlite3; print(6 * 7)'
-    git init -q repo && echo git; curl -s file:///etc/debian_version | cut -d. -f1; dpkg --audit; stat -c %U:%a / /tmp"""
+    git init -q repo && echo git; curl -s file:///etc/debian_version | cut -d. -f1
+    dpkg --audit; stat -c %U:%a / /tmp"""
     result = sandbox.commands.run(script)
-    assert (result.stdout.split(), result.stderr) == (["debian", "user", "root", "42", "git", "12", "root:755", "root:1777"], "")
+    assert result.stdout.split() == ["debian", "user", "root", "42", "git", "12", "root:755", "root:1777"]
+    assert result.stderr == ""
 
 
 def test_a_template_runs_at_any_size(ramet):
