@@ -93,6 +93,11 @@ def _home(settings: Settings) -> Finding:
     existing = next(path for path in (settings.home, *settings.home.parents) if os.path.exists(path))  # noqa: PTH110
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding("missing", "Home", f"cannot write to {existing}. Run: export RAMET_HOME=<a directory of yours>")
+    mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines())
+    device = existing.stat().st_dev
+    if any(m[2] == f"{os.major(device)}:{os.minor(device)}" and m[m.index("-") + 1] == "tmpfs" for m in mounts):
+        risk = "nothing survives a reboot, and VMs die if it fills"
+        return Finding("limited", "Home", f"{settings.home} is on tmpfs, where {risk}. Set RAMET_HOME to a disk.")
     free_mb = shutil.disk_usage(existing).free // MIB
     if free_mb < WANTED_DISK_MB:
         return Finding(

@@ -143,7 +143,9 @@ def small_disk(tmp_path):
     """A filesystem that only Ramet sees, mounted on its home. Yields how to run Ramet there, and how we reach it."""
     home = tmp_path / "home"
     home.mkdir()
-    script = 'mount -t tmpfs -o size=1500m tmpfs "$0" && echo mounted && read line'
+    # Memory files stay on the real disk. Unlike a disk, a full tmpfs fails even the reading of a hole.
+    script = """mount -t tmpfs -o size=1500m tmpfs "$0" && mkdir -p "$0/host/memory" "$0-memory" &&
+    mount --bind "$0-memory" "$0/host/memory" && echo mounted && read line"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(["unshare", "-Urm", "sh", "-c", script, home], text=True, **pipes) as holder:
         if (said := holder.stdout.readline()) != "mounted\n":
@@ -158,8 +160,8 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
 
     def fill(leave_mb):
         with (home / "filler").open("ab") as filler:
-            free = psutil.disk_usage(str(home)).free
-            os.posix_fallocate(filler.fileno(), filler.tell(), free - (leave_mb << 20))
+            if excess := psutil.disk_usage(str(home)).free - (leave_mb << 20):
+                os.posix_fallocate(filler.fileno(), filler.tell(), excess)
 
     writer, bystander, doomed = Sandbox.create(), Sandbox.create(), Sandbox.create()
     start_counter(bystander)
@@ -173,8 +175,9 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
     assert count(bystander) == 1
     with pytest.raises(SandboxException, match="disk is full"):
         out(writer, "yes | head -c 300M > big; sync")
+    fill(leave_mb=0)
     with pytest.raises(SandboxException, match=r"507: .*disk is full"):
-        eventually(lambda: fill(leave_mb=0) or Sandbox.create().kill() is None)
+        Sandbox.create()
     assert (doomed.kill(), count(bystander)) == (True, 2)
 
     (home / "filler").unlink()
