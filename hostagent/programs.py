@@ -7,12 +7,11 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from ramet.errors import DiskFull, RametError, SetupError
 
-# The Debian and Ubuntu package that has each program.
+# The programs that Ramet cannot do without, and the Debian and Ubuntu package that has each.
 PACKAGES = {
     "qemu-system-x86_64": "qemu-system-x86",
     "qemu-img": "qemu-utils",
@@ -22,20 +21,23 @@ PACKAGES = {
     "dpkg-deb": "dpkg",
     "tar": "tar",
 }
+# Debian leaves these off an ordinary user's PATH.
+SYSTEM_DIRECTORIES = ("/usr/sbin", "/sbin")
 KEPT_OUTPUT_BYTES = 16 * 1024
 
 Argument = str | Path
 
 
 def search_path() -> str:
-    return os.pathsep.join([os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+    return os.pathsep.join([os.environ.get("PATH", os.defpath), *SYSTEM_DIRECTORIES])
 
 
-@cache
-def find(program: str) -> str:
+def find(program: str, package: str | None = None) -> str:
     path = shutil.which(program, path=search_path())
     if path is None:
-        raise SetupError(f"{program} is not installed. Run: sudo apt-get install {PACKAGES.get(program, program)}")
+        raise SetupError(
+            f"{program} is not installed; run `sudo apt install {package or PACKAGES.get(program, program)}`"
+        )
     return path
 
 
@@ -100,6 +102,13 @@ class Child:
 
     async def wait(self) -> int:
         return await asyncio.shield(self.exited)
+
+    async def ending(self) -> str:
+        """Wait for the program, and say how it ended and what it last printed."""
+        status = await self.wait()
+        how = f"signal {-status}" if status < 0 else f"status {status}"
+        last_words = " / ".join(self.output.strip().splitlines()[-4:])[-2000:]
+        return f"{how}: {last_words}" if last_words else how
 
     async def kill(self) -> None:
         if not self.exited.done():

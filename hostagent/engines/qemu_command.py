@@ -43,6 +43,8 @@ def accelerator_options(accelerator: Accelerator) -> list[str]:
 def kernel_arguments(accelerator: Accelerator) -> str:
     # With -no-reboot, a panic or a reboot ends the process.
     arguments = "console=ttyS0 quiet panic=-1 reboot=t i8042.noaux i8042.nomux i8042.nopnp cryptomgr.notests"
+    # A huge page is 2 MiB to copy at a fork, and no longer shared, for the sake of one byte written.
+    arguments += " transparent_hugepage=madvise"
     if accelerator == "tcg":
         # An emulated guest reads the host's TSC and hangs when it tries to calibrate it. It does not speculate.
         arguments += f" tsc_early_khz={host.tsc_khz()} tsc=reliable no_timer_check mitigations=off"

@@ -11,9 +11,9 @@ from typing import Self
 
 import structlog
 
-from hostagent.network.child import Child
 from hostagent.network.messages import HUB, MAX_BYTES, Reply, Request
 from hostagent.network.uplink import Uplink
+from hostagent.programs import Child
 from ramet.errors import Busy, RametError, explain, from_code
 
 log = structlog.get_logger(__name__)
@@ -49,7 +49,7 @@ class Hub:
             command = [sys.executable, "-P", "-m", "hostagent.network.helper", str(helper_end.fileno())]
             command += [nft, uplink.interface, uplink.dns_address]
             try:
-                helper = await Child.start(command, [helper_end.fileno()], env)
+                helper = Child(command, pass_fds=[helper_end.fileno()], env=env)
             except BaseException:
                 channel.close()
                 raise
@@ -147,7 +147,8 @@ class Hub:
         await self._finished.wait()
         self._loop.remove_reader(self._channel)
         sender.cancel()
-        ending = await self._helper.stop()
+        await self._helper.kill()
+        ending = await self._helper.ending()
         if self._died:
             log.error("the network helper died; the sandboxes that it served have no network", ending=ending)
         for future in self._waiting.values():

@@ -4,14 +4,9 @@ The sentences have no full stop, since they also stand in brackets in a network'
 """
 
 import errno
-import os
-import shutil
 from pathlib import Path
 
 from ramet.errors import SetupError
-
-# Debian keeps nft here, and leaves these off an ordinary user's PATH.
-SYSTEM_DIRECTORIES = ("/usr/sbin", "/sbin")
 
 # A setting, the value at which it forbids a user namespace (or all privileges in one), and a value that allows it.
 _NAMESPACE_SWITCHES = (
@@ -20,13 +15,6 @@ _NAMESPACE_SWITCHES = (
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
 )
-
-
-def find_program(name: str, package: str) -> str:
-    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), *SYSTEM_DIRECTORIES]))
-    if path is None:
-        raise SetupError(f"{name} is not installed; run `sudo apt install {package}`")
-    return path
 
 
 def namespaces_forbidden(error: OSError, settings: Path = Path("/proc/sys")) -> SetupError:

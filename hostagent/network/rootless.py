@@ -12,9 +12,9 @@ import structlog
 from hostagent.network.base import Network, NoNetwork, Slot
 from hostagent.network.hub import Hub
 from hostagent.network.messages import SLOT_INDEXES
-from hostagent.network.requirements import find_program
 from hostagent.network.slirp import SlirpUplink
 from hostagent.network.uplink import Uplink
+from hostagent.programs import find
 from ramet.errors import RametError, SetupError
 
 log = structlog.get_logger(__name__)
@@ -43,7 +43,7 @@ async def open_network(uplink: Literal["auto", "slirp4netns", "none"]) -> Networ
 class RootlessNetwork(Network):
     def __init__(self, uplink: Uplink) -> None:
         self._uplink = uplink
-        self._nft = find_program("nft", package="nftables")
+        self._nft = find("nft", package="nftables")
         self._hub: Hub | None = None
         self._starting = asyncio.Lock()
         self._closed = False

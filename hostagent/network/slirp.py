@@ -8,9 +8,8 @@ from pathlib import Path
 
 import structlog
 
-from hostagent.network.child import Child
-from hostagent.network.requirements import find_program
 from hostagent.network.uplink import Uplink
+from hostagent.programs import Child, find
 from ramet.errors import SetupError
 
 log = structlog.get_logger(__name__)
@@ -26,8 +25,8 @@ class SlirpUplink(Uplink):
     dns_address = "10.0.2.3"
 
     def __init__(self) -> None:
-        self._slirp4netns = find_program("slirp4netns", package="slirp4netns")
-        self._nsenter = find_program("nsenter", package="util-linux")
+        self._slirp4netns = find("slirp4netns", package="slirp4netns")
+        self._nsenter = find("nsenter", package="util-linux")
         self._child: Child | None = None
         self._lifeline: socket.socket | None = None
         self._supervisor: asyncio.Task[None] | None = None
@@ -54,7 +53,7 @@ class SlirpUplink(Uplink):
 
     async def _keep_running(self, hub_pid: int, options: list[str]) -> None:
         while self._child is not None:
-            log.warning("slirp4netns died, and guests' open connections with it", ending=await self._child.wait())
+            log.warning("slirp4netns died, and guests' open connections with it", ending=await self._child.ending())
             await self._stop()
             delay_s = _FIRST_RESTART_DELAY_S
             while self._child is None:
@@ -77,7 +76,7 @@ class SlirpUplink(Uplink):
             command += [f"--exit-fd={exit_end.fileno()}", f"--ready-fd={ready_end.fileno()}"]
             command += ["--netns-type=path", f"/proc/{hub_pid}/ns/net", self.interface]
             try:
-                child = self._child = await Child.start(command, [exit_end.fileno(), ready_end.fileno()], env={})
+                child = self._child = Child(command, pass_fds=[exit_end.fileno(), ready_end.fileno()])
             except BaseException:
                 lifeline.close()
                 raise
@@ -86,7 +85,7 @@ class SlirpUplink(Uplink):
                 if await asyncio.get_running_loop().sock_recv(lifeline, 1):
                     _allow_many_sockets(child.pid)
                     return
-                ending = await child.wait()
+                ending = await child.ending()
         except TimeoutError:
             ending = f"not ready after {_START_TIMEOUT_S} s"
         await self._stop()
@@ -96,7 +95,7 @@ class SlirpUplink(Uplink):
         if self._lifeline is not None:
             self._lifeline.close()
         if self._child is not None:
-            await self._child.stop()
+            await self._child.kill()
         self._child = self._lifeline = None
 
 

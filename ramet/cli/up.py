@@ -17,6 +17,7 @@ import uvicorn
 from controlplane.api.app import create_app
 from controlplane.assembly import open_plane
 from controlplane.hosts import Host
+from controlplane.plane import Plane
 from controlplane.reconciler import Reconciler
 from hostagent import api as agent_api
 from hostagent.assembly import open_host
@@ -71,6 +72,15 @@ def _listen(settings: Settings) -> socket.socket:
     return listener
 
 
+async def _pause_when_told(plane: Plane, stop: asyncio.Event) -> int:
+    """Returns how many sandboxes could not be paused."""
+    await stop.wait()
+    with step("Pausing running sandboxes"):
+        failures = await Reconciler(plane).pause_everything()
+    stop.clear()
+    return failures
+
+
 async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
@@ -100,9 +110,13 @@ async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
             console.print(f"Engine:  QEMU {host.engine.identity.version} with {host.acceleration}")
             console.print(f"Network: {host.network}\nHome:    {settings.home}")
             console.print(f'Ramet is ready at {url}. In another shell, run: eval "$(ramet env)"')
-            await stop.wait()
-            with step("Pausing running sandboxes"):
-                lost = await Reconciler(plane).pause_everything()
+            if lost := await _pause_when_told(plane, stop):
+                plane.accepting = True
+                console.print(
+                    f"{lost} sandboxes could not be paused, so Ramet goes on. Mend the cause above and stop it again: "
+                    "it will then stop even if they are lost."
+                )
+                lost = await _pause_when_told(plane, stop)
             server.should_exit = True
             await serving
     if lost:

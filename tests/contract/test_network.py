@@ -356,6 +356,8 @@ async def test_network_recovers_from_the_death_of_either_helper(monkeypatch):
             patch.setattr(hub, "REPLY_TIMEOUT_S", 0.1)
             for _ in range(POOL_SIZE + 1):
                 await network.acquire()
+        while network.ready_slots:  # One that was on its way when the helper stopped.
+            await network.acquire()
         waiting = asyncio.create_task(network.acquire())
         await asyncio.sleep(0)
         _, slirp = helpers()

@@ -156,7 +156,7 @@ def small_disk(tmp_path):
 
 def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
     program, home = small_disk
-    ramet = own_ramet(program=program, uplink="none", disk_reserve_mb=2)
+    ramet = own_ramet(program=program, uplink="none", disk_reserve_mb=12)
 
     def fill(leave_mb):
         with (home / "filler").open("ab") as filler:
@@ -168,13 +168,13 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
     out(bystander, "head -c 20M /dev/urandom > /dev/shm/dirty")
     eventually(lambda: not list(home.glob("host/snapshots/*")), "uploads to finish")
 
-    fill(leave_mb=8)  # Enough to begin a capture, and not to finish it.
+    fill(leave_mb=16)  # Enough to begin a capture, and not to finish it.
     for capture in (bystander.pause, bystander.fork, bystander.create_snapshot):
         with pytest.raises(SandboxException, match=r"507: .*disk is full"):
             capture()
     assert count(bystander) == 1
     with pytest.raises(SandboxException, match="disk is full"):
-        out(writer, "yes | head -c 300M > big; sync")
+        out(writer, "yes | head -c 60M > big; sync")
     fill(leave_mb=0)
     with pytest.raises(SandboxException, match=r"507: .*disk is full"):
         Sandbox.create()
@@ -187,7 +187,14 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
             return writer.commands.list() == []
 
     eventually(written, "the stalled VM to go on")
-    assert out(writer, "echo 3 > /proc/sys/vm/drop_caches; yes | head -c 300M | cmp - ~user/big", user="root") == ""
-    bystander.pause()
-    assert count(bystander.connect()) == 3
+    assert out(writer, "echo 3 > /proc/sys/vm/drop_caches; yes | head -c 60M | cmp - ~user/big", user="root") == ""
+    writer.kill()
+
+    fill(leave_mb=0)
+    ramet.process.send_signal(signal.SIGTERM)
+    eventually(lambda: "could not be paused, so Ramet goes on" in ramet.output())
+    assert count(bystander) == 3
+    (home / "filler").unlink()
     assert ramet.stop(signal.SIGTERM) == 0
+    ramet.start()
+    assert count(bystander.connect()) == 4

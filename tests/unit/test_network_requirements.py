@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from hostagent import programs
 from hostagent.network import requirements
 from hostagent.network.rootless import open_network
 from hostagent.network.slirp import confinements
@@ -23,7 +24,7 @@ async def test_missing_program_is_named_with_its_package(installed, package, tmp
     for name in installed:
         (tmp_path / name).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(requirements, "SYSTEM_DIRECTORIES", ())
+    monkeypatch.setattr(programs, "SYSTEM_DIRECTORIES", ())
     assert f"apt install {package}" in (await open_network("auto")).description
     with pytest.raises(SetupError, match=f"apt install {package}"):
         await open_network("slirp4netns")
@@ -32,8 +33,8 @@ async def test_missing_program_is_named_with_its_package(installed, package, tmp
 def test_program_is_found_in_a_system_directory_that_is_off_the_path(tmp_path, monkeypatch):
     (tmp_path / "nft").touch(0o755)
     monkeypatch.setenv("PATH", "/nowhere")
-    monkeypatch.setattr(requirements, "SYSTEM_DIRECTORIES", (str(tmp_path),))
-    assert requirements.find_program("nft", package="nftables") == str(tmp_path / "nft")
+    monkeypatch.setattr(programs, "SYSTEM_DIRECTORIES", (str(tmp_path),))
+    assert programs.find("nft", package="nftables") == str(tmp_path / "nft")
 
 
 @pytest.mark.parametrize(
