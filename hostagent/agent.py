@@ -55,7 +55,9 @@ class HostAgent:
         assert booted.memory is not None
         self.storage.memory.prepare(booted.memory.layers, booted.resources.memory_mb, always=True)
         self._pools[booted.id] = WarmPool(self._launcher, booted, self._settings.warm_pool)
-        await self._pools[booted.id].fill()
+        # Opened here so that the first create finds the file made, even with no pool.
+        async with self.storage.memory.open(booted.memory.layers, booted.resources.memory_mb):
+            await self._pools[booted.id].fill()
 
     def find(self, sandbox_id: str) -> Run:
         if sandbox_id not in self._runs:

@@ -22,6 +22,13 @@ def eventually(condition, what="the condition", timeout_s=60):
     return result
 
 
+def eventually_none(leftovers):
+    """Like `eventually`, and the failure lists what is left."""
+    with suppress(AssertionError):
+        eventually(lambda: not leftovers())
+    assert not leftovers(), leftovers()
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -14,7 +14,7 @@ import pytest
 from e2b import GuestUnresponsiveException, RateLimitException, Sandbox, SandboxException, TimeoutException
 
 from tests.e2e.helpers import count, fork, listed, out, start_counter
-from tests.server import eventually
+from tests.server import eventually, eventually_none
 
 
 def test_nothing_is_left_of_sandboxes_that_were_killed_or_never_started(own_ramet):
@@ -53,7 +53,7 @@ def test_nothing_is_left_of_sandboxes_that_were_killed_or_never_started(own_rame
     parent.kill()
     paused.kill()
     Sandbox.delete_snapshot(snapshot.snapshot_id)
-    eventually(lambda: (listed(), ramet.vms(), ramet.files()) == ([], [], files), "everything to be gone")
+    eventually_none(lambda: [*listed(), *ramet.vms(), *ramet.files() ^ files])
     eventually(lambda: descriptors() <= open_at_first, "descriptors to be closed")
 
 

@@ -15,7 +15,7 @@ from ramet.blobs.directory import DirectoryStore
 from ramet.blobs.format import Blob, pack
 from tests.e2e.conftest import remove_everything
 from tests.e2e.helpers import count, fork, listed, out, start_counter
-from tests.server import eventually
+from tests.server import eventually_none
 
 
 def test_a_clean_stop_pauses_what_runs(own_ramet):
@@ -91,7 +91,7 @@ def test_what_was_confirmed_survives_a_kill_9_at_any_moment(own_ramet, rounds):
             with Sandbox.create(source) as sandbox:
                 assert out(sandbox, "sync; echo 3 > /proc/sys/vm/drop_caches; cat ~user/mark", user="root") == mark
     remove_everything()
-    eventually(lambda: ramet.files() <= at_first, "every file to be collected")
+    eventually_none(lambda: ramet.files() - at_first)
     assert ramet.vms() == []
 
 
