@@ -72,6 +72,6 @@ class Plane:
         await self._collect(None)
 
     async def _collect(self, among: list[str] | None) -> None:
-        for snapshot_id, _ in await self.database.run(catalogue.unused, among, self.busy):
+        for snapshot_id in await self.database.run(catalogue.unused, among, self.busy):
             await self.host.delete_snapshot(snapshot_id)
             await self.database.run_unsynced(catalogue.forget_snapshot, snapshot_id)

@@ -121,12 +121,12 @@ def page(db: Connection, team_id: str, sandbox_id: str | None, name: str | None,
     return Page([Tagged(**row._asdict()) for row in found.items], found.next_token)
 
 
-def unused(db: Connection, among: Collection[str] | None, busy: Collection[str]) -> list[tuple[str, str]]:
-    """The id and host of snapshots that nothing refers to or is working on. Nothing can come to refer to one again."""
+def unused(db: Connection, among: Collection[str] | None, busy: Collection[str]) -> list[str]:
+    """Snapshots that nothing refers to or is working on. Nothing can come to refer to one again."""
     users = (template_tags.c.snapshot_id, sandboxes.c.snapshot_id, sandboxes.c.next_snapshot_id)
-    query = select(snapshots.c.id, snapshots.c.host_id).where(*(~exists().where(c == snapshots.c.id) for c in users))
-    found = db.execute(query if among is None else query.where(snapshots.c.id.in_(among))).all()
-    return [(snapshot_id, host_id) for snapshot_id, host_id in found if snapshot_id not in busy]
+    query = select(snapshots.c.id).where(*(~exists().where(c == snapshots.c.id) for c in users))
+    found = db.scalars(query if among is None else query.where(snapshots.c.id.in_(among)))
+    return [snapshot_id for snapshot_id in found if snapshot_id not in busy]
 
 
 def forget_snapshot(db: Connection, snapshot_id: str) -> None:
