@@ -4,7 +4,18 @@ import httpx
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ramet import errors
-from ramet.wire import AGENT_PREFIX, AGENT_TOKEN_HEADER, Capture, Failure, Message, Report, SnapshotStatus, Start
+from ramet.wire import (
+    AGENT_PREFIX,
+    AGENT_TOKEN_HEADER,
+    BaseTemplate,
+    Capture,
+    Failure,
+    Message,
+    Report,
+    SetNetwork,
+    SnapshotStatus,
+    Start,
+)
 
 
 class Host:
@@ -32,6 +43,12 @@ class Host:
 
     async def capture(self, sandbox_id: str, request: Capture) -> None:
         await self._call("POST", f"/sandboxes/{sandbox_id}/captures", request)
+
+    async def set_network(self, sandbox_id: str, request: SetNetwork) -> None:
+        await self._call("PUT", f"/sandboxes/{sandbox_id}/network", request)
+
+    async def base_template(self) -> BaseTemplate:
+        return BaseTemplate.model_validate_json(await self._call("GET", "/base-template"))
 
     async def stop(self, sandbox_id: str, epoch: int) -> None:
         await self._call("DELETE", f"/sandboxes/{sandbox_id}?epoch={epoch}")

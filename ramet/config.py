@@ -2,10 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from ramet.errors import SetupError
 
@@ -14,6 +14,14 @@ PREFIX = "RAMET_"
 
 def _user_directory(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "ramet"
+
+
+def _split(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
+"""A list, separated by commas or spaces."""
 
 
 class Settings(BaseSettings):
@@ -25,9 +33,29 @@ class Settings(BaseSettings):
     port: int = Field(default=4747, ge=0, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
+    engine: Literal["qemu", "firecracker"] = "qemu"
     accel: Literal["auto", "kvm", "tcg"] = "auto"
-    uplink: Literal["auto", "slirp4netns", "none"] = "auto"
+    disks: Literal["qcow2", "overlaybd"] = "qcow2"
+    uplink: Literal["auto", "slirp4netns", "veth", "none"] = "auto"
+    images: Path | None = None
     debian_mirror: str = "http://deb.debian.org"
+
+    firecracker_dir: Path = Path("/opt/ramet/firecracker")
+    jail_first_uid: int = Field(default=700_000, ge=1000, le=2**31 - 2**17)
+    spare_jails: int = Field(default=4, ge=0)
+    disk_limit_mb_per_s: int = Field(default=1000, ge=0)
+    disk_limit_iops: int = Field(default=50_000, ge=0)
+    network_limit_mb_per_s: int = Field(default=250, ge=0)
+
+    overlaybd_dir: Path = Path("/opt/overlaybd/bin")
+    overlaybd_port: int = Field(default=9862, ge=1, le=65535)
+    layers_port: int = Field(default=4749, ge=1, le=65535)
+    upper_quota_mb: int = Field(default=16384, ge=64)
+
+    egress_allow: Words = ()
+    egress_deny: Words = ()
+    dns_servers: Words = ()
+    address_pool: str = "10.213.0.0/16"
 
     max_sandboxes: int = Field(default=1000, ge=1)
     memory_overcommit: float = Field(default=8, gt=0)

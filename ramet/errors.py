@@ -73,6 +73,13 @@ class Busy(RametError):
     code = "busy"
 
 
+class HostUnreachable(RametError):
+    """The host agent did not answer, so whether it did what it was asked is not known."""
+
+    status = 503
+    code = "host_unreachable"
+
+
 class GuestUnresponsive(RametError):
     status = 503
     # The SDK picks its exception by this exact code.

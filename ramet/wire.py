@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
+from ramet.network_policy import NetworkPolicy
+
 AGENT_PREFIX = "/agent/v1"
 AGENT_TOKEN_HEADER = "ramet-agent-token"
 SANDBOX_ID_HEADER = "e2b-sandbox-id"
@@ -34,6 +36,13 @@ class Start(Message):
     """Added to those that the snapshot holds."""
     from_disk: bool = False
     """Boot the snapshot's disk, and leave its memory unused."""
+    network: NetworkPolicy | None = None
+    """In place of the policy that the snapshot holds."""
+
+
+class SetNetwork(Message):
+    epoch: int
+    network: NetworkPolicy
 
 
 class Capture(Message):
@@ -47,6 +56,11 @@ class Capture(Message):
 class Ended(Message):
     epoch: int
     reason: str
+
+
+class BaseTemplate(Message):
+    snapshot_id: Identifier
+    resources: Resources
 
 
 class Report(Message):

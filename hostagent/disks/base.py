@@ -8,6 +8,11 @@ from pathlib import Path
 class Disk(ABC):
     """The disk of one VM."""
 
+    upper: Path
+    """The layer that takes its writes now."""
+    device: Path | None = None
+    """A raw block device, if the back end makes one."""
+
     @abstractmethod
     async def stage(self, next_upper: Path) -> None:
         """Do what a seal needs that can be done while the VM runs. Replaces an earlier layer that was never used."""

@@ -2,6 +2,9 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
+
+from ramet.network_policy import NetworkPolicy
 
 # Every guest has the same addresses, and so has its gateway. A snapshot holds them, in the guest's routes and its
 # ARP cache, so they can never change.
@@ -10,6 +13,7 @@ GATEWAY_ADDRESS = "169.254.0.22"  # also the guest's DNS server
 PREFIX_LENGTH = 30
 GUEST_MAC = "02:fc:00:00:00:05"
 GATEWAY_MAC = "02:fc:00:00:00:06"
+TAP_NAME = "tap0"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Slot:
     index: int
     tap_fd: int | None
     """An open, non-blocking tap with no packet information and no vnet header. None when there is no network."""
+    namespace: Path | None = None
+    """In place of `tap_fd`: a network namespace for the VM's process to join, where any user can open TAP_NAME."""
 
 
 class Network(ABC):
@@ -37,6 +43,18 @@ class Network(ABC):
     @abstractmethod
     async def acquire(self) -> Slot:
         """Return a slot that no guest has used. Safe to call concurrently and to cancel."""
+
+    async def enforce(self, slot: Slot, policy: NetworkPolicy) -> None:
+        """Replace the slot's policy, at once and for open connections too. If this raises, the old one stands."""
+        raise NotImplementedError
+
+    async def adopt(self, index: int, pid: int, policy: NetworkPolicy) -> Slot:
+        """Take back the slot in whose namespace process `pid` has run since an earlier agent gave it out."""
+        raise NotImplementedError
+
+    async def reclaim(self) -> None:
+        """Remove what earlier agents left and nobody adopted. Called once: after every `adopt`, before `acquire`."""
+        raise NotImplementedError
 
     @abstractmethod
     async def release(self, slot: Slot) -> None:
