@@ -30,9 +30,14 @@ class Slot:
 class Network(ABC):
     """Hands out slots.
 
-    Through a slot a guest reaches the internet and DNS, and never the host, another slot, a private range or a
-    cloud's metadata service. The firewall is in place before `acquire` returns. Everything a network makes vanishes
-    with the process that opened it, even after SIGKILL.
+    Through a fresh slot a guest reaches the internet and DNS, and never the host, another slot, a private range or a
+    cloud's metadata service. The firewall is in place before `acquire` returns.
+    """
+
+    outlives_agent: bool = False
+    """Whether a running VM keeps what its slot gave it when the agent ends, so that the next can `adopt` the slot.
+
+    If not, everything that the network made vanishes with the process that opened it, even after SIGKILL.
     """
 
     @property
@@ -42,19 +47,25 @@ class Network(ABC):
 
     @abstractmethod
     async def acquire(self) -> Slot:
-        """Return a slot that no guest has used. Safe to call concurrently and to cancel."""
+        """Return a slot that no guest has used, with the default policy. Safe to call concurrently and to cancel."""
 
+    @abstractmethod
     async def enforce(self, slot: Slot, policy: NetworkPolicy) -> None:
-        """Replace the slot's policy, at once and for open connections too. If this raises, the old one stands."""
-        raise NotImplementedError
+        """Replace the slot's policy, at once and for open connections too. If this raises, the old one stands.
 
+        It costs nothing if the slot has that policy already.
+        """
+
+    @abstractmethod
     async def adopt(self, index: int, pid: int, policy: NetworkPolicy) -> Slot:
-        """Take back the slot in whose namespace process `pid` has run since an earlier agent gave it out."""
-        raise NotImplementedError
+        """Take back the slot in whose namespace process `pid` has run since an earlier agent gave it out.
 
+        Raises a RametError if that slot is no more, as is always so without `outlives_agent`.
+        """
+
+    @abstractmethod
     async def reclaim(self) -> None:
         """Remove what earlier agents left and nobody adopted. Called once: after every `adopt`, before `acquire`."""
-        raise NotImplementedError
 
     @abstractmethod
     async def release(self, slot: Slot) -> None:
@@ -62,11 +73,17 @@ class Network(ABC):
 
     @abstractmethod
     async def close(self) -> None:
-        """Release every slot and stop every helper process."""
+        """Release every slot and stop every helper process. After `detach` it does nothing."""
+
+    async def detach(self) -> None:
+        """Like `close`, but slots in use stay for the next agent if the network `outlives_agent`."""
+        await self.close()
 
 
 class NoNetwork(Network):
-    """Guests get a network card that is plugged into nothing."""
+    """Guests get a network card that is plugged into nothing, which satisfies every restriction."""
+
+    outlives_agent = True
 
     def __init__(self, reason: str) -> None:
         self._reason = reason
@@ -77,6 +94,15 @@ class NoNetwork(Network):
 
     async def acquire(self) -> Slot:
         return Slot(index=0, tap_fd=None)
+
+    async def enforce(self, slot: Slot, policy: NetworkPolicy) -> None:
+        pass
+
+    async def adopt(self, index: int, pid: int, policy: NetworkPolicy) -> Slot:
+        return Slot(index=0, tap_fd=None)
+
+    async def reclaim(self) -> None:
+        pass
 
     async def release(self, slot: Slot) -> None:
         pass

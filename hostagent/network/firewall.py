@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, collapse_addresses
 
 from hostagent.network import requirements
-from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS
+from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS, TAP_NAME
 
-TAP = "guest"
+TAP = TAP_NAME
 TO_HUB = "hub"
 
 NOT_INTERNET = tuple(

@@ -36,6 +36,11 @@ def open_network_namespace() -> int:
     return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
+def path_of(fd: int) -> Path:
+    """Where another process finds the namespace that this one holds open."""
+    return Path(f"/proc/{os.getpid()}/fd/{fd}")
+
+
 def tune(settings: Mapping[str, int]) -> None:
     """Write sysctls of this thread's network namespace, each named by its path below /proc/sys/net."""
     for name, value in settings.items():

@@ -5,17 +5,16 @@ import itertools
 import os
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
 import structlog
 
-from hostagent.network.base import Network, NoNetwork, Slot
+from hostagent.network.base import Network, Slot
 from hostagent.network.hub import Hub
 from hostagent.network.messages import SLOT_INDEXES
-from hostagent.network.slirp import SlirpUplink
 from hostagent.network.uplink import Uplink
 from hostagent.programs import find
-from ramet.errors import RametError, SetupError
+from ramet.errors import RametError, Unsupported
+from ramet.network_policy import NetworkPolicy
 
 log = structlog.get_logger(__name__)
 
@@ -24,20 +23,6 @@ POOL_SIZE = 24
 
 QUIET_PERIOD_S = 0.5
 """How long after an `acquire` the pool is left alone, while the VMs that took the slots start."""
-
-
-async def open_network(uplink: Literal["auto", "slirp4netns", "none"]) -> Network:
-    """Return once one slot has been built. If none can be, "auto" gives a NoNetwork that says why."""
-    if uplink == "none":
-        return NoNetwork("turned off in the configuration")
-    try:
-        return await RootlessNetwork.open(SlirpUplink())
-    except RametError as error:
-        reason = str(error).removesuffix(".")
-        if uplink != "auto":
-            raise SetupError(f"Cannot give sandboxes a network: {reason}.") from error
-        log.warning("sandboxes will have no network", reason=reason)
-        return NoNetwork(reason)
 
 
 class RootlessNetwork(Network):
@@ -82,6 +67,16 @@ class RootlessNetwork(Network):
         if self._ready:
             return self._ready.popleft()
         return await self._add_slot(hub, urgent=True)
+
+    async def enforce(self, slot: Slot, policy: NetworkPolicy) -> None:
+        if policy != NetworkPolicy():
+            raise Unsupported.feature("network policies")
+
+    async def adopt(self, index: int, pid: int, policy: NetworkPolicy) -> Slot:
+        raise RametError("A slot of the slirp4netns uplink ends with its agent. Use RAMET_UPLINK=veth to keep it.")
+
+    async def reclaim(self) -> None:
+        pass  # The kernel has done it.
 
     async def release(self, slot: Slot) -> None:
         tap_fd = self._taps.pop(slot.index, None)

@@ -75,9 +75,8 @@ class Wiring:
     def add_slot(self, index: int) -> int:
         """Return the tap of a new slot. A failure leaves nothing, since nothing holds the namespace."""
         link = _Link(index)
-        _enter_slot_namespace()
+        enter_slot_namespace()
         try:
-            namespaces.tune(_ROUTER_SETTINGS)
             self._firewall.guard_slot()
             tap_fd = _open_tun()
             try:
@@ -125,7 +124,7 @@ def _connect(netlink: IPRoute, name: str, own: str, prefix: int, peer: str, peer
     netlink.neigh("replace", ifindex=ifindex, dst=peer, lladdr=peer_mac, state=_NUD_PERMANENT)
 
 
-def _enter_slot_namespace() -> None:
+def enter_slot_namespace() -> None:
     try:
         namespaces.enter_new_network_namespace()
     except OSError as error:
@@ -134,6 +133,24 @@ def _enter_slot_namespace() -> None:
                 "The host allows no more network namespaces. Raise the sysctl user.max_net_namespaces."
             ) from error
         raise
+    namespaces.tune(_ROUTER_SETTINGS)
+
+
+def netlink_socket() -> IPRoute:
+    return IPRoute(groups=0)
+
+
+def add_lasting_tap() -> None:
+    fd = _open_tun()
+    try:
+        fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", TAP.encode(), _IFF_TAP | _IFF_NO_PI))
+        fcntl.ioctl(fd, 0x400454CB, 1)
+    finally:
+        os.close(fd)
+
+
+def connect_tap(netlink: IPRoute) -> None:
+    _connect(netlink, TAP, GATEWAY_ADDRESS, PREFIX_LENGTH, GUEST_ADDRESS, GUEST_MAC, address=GATEWAY_MAC)
 
 
 def _open_tun() -> int:

@@ -13,7 +13,7 @@ from hostagent.disks.qcow2 import Qcow2Disks
 from hostagent.engines import accelerator, qemu
 from hostagent.guest.kernel import guestd_path
 from hostagent.network.base import NoNetwork
-from hostagent.network.rootless import open_network
+from hostagent.network.choice import open_network
 from hostagent.templates import base, debian
 from ramet.cli.up import prepare_process
 from ramet.config import Settings
@@ -84,7 +84,7 @@ async def _acceleration(settings: Settings) -> Finding:
 
 
 async def _network(settings: Settings) -> Finding:
-    network = await open_network(settings.uplink)
+    network = await open_network(settings)
     await network.close()
     return Finding("limited" if isinstance(network, NoNetwork) else "ok", "Network", network.description)
 
