@@ -1,0 +1,1 @@
+"""Real Debian VMs under QEMU's emulation, each with systemd, sshd and a /dev/kvm of its own."""

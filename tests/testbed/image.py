@@ -1,0 +1,130 @@
+"""Builds a Debian server's disk into the cache. The host only downloads and extracts; a VM installs."""
+
+import asyncio
+import fcntl
+import hashlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from hostagent.programs import run
+from hostagent.templates import debian
+from ramet.config import Settings
+from ramet.errors import SetupError
+from ramet.progress import step
+from tests.testbed import qemu
+
+SUITES = ("bookworm", "trixie")
+# About what a cloud's minimal image has. Anything more is for the playbook to install.
+BARE = (
+    *("apt", "dbus", "iproute2", "kmod", "netbase", "openssh-server", "procps"),
+    *("python3", "rsync", "sudo", "systemd", "systemd-sysv", "udev", "e2fsprogs", "mount"),
+)
+DISK_BYTES = 24 << 30
+INSTALL_SCRIPT = Path(__file__).with_name("install.sh")
+INSTALLED = "testbed: installed"
+INSTALL_TIMEOUT_S = 3600
+
+
+def cache() -> Path:
+    directory = Settings().cache / "testbed"
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return directory
+
+
+@dataclass(frozen=True)
+class Image:
+    directory: Path
+
+    @property
+    def kernel(self) -> Path:
+        return self.directory / "vmlinuz"
+
+    @property
+    def disk(self) -> Path:
+        return self.directory / "disk.raw"
+
+    @property
+    def login_key(self) -> Path:
+        return self.directory / "login-key"
+
+    @property
+    def host_key(self) -> Path:
+        return self.directory / "host-key"
+
+
+def ensure_built(suite: str, extra_packages: Sequence[str] = ()) -> Image:
+    packages = sorted({*BARE, *extra_packages})
+    digest = hashlib.sha256(repr((packages, INSTALL_SCRIPT.read_bytes())).encode()).hexdigest()[:12]
+    image = Image(cache() / f"{suite}-{digest}")
+    with image.directory.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not image.directory.is_dir():
+            work = image.directory.with_suffix(".building")
+            shutil.rmtree(work, ignore_errors=True)
+            try:
+                asyncio.run(_build(work, suite, packages)).directory.rename(image.directory)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+    return image
+
+
+async def _build(work: Path, suite: str, packages: Sequence[str]) -> Image:
+    image, root = Image(work / "image"), work / "root"
+    image.directory.mkdir(parents=True)
+    with step(f"Testbed image 1/3: downloading Debian {suite}"):
+        archive = _archive(work / "apt", suite)
+        await archive.update()
+        # Naming usr-is-merged keeps apt from choosing usrmerge, and mawk from choosing among the awks.
+        essential = await archive.download("?essential", "mawk", *(["usr-is-merged"] if suite == "bookworm" else []))
+        others = await archive.download("?essential", "mawk", *packages)
+        kernel = await archive.download_kernel()
+    with step("Testbed image 2/3: unpacking"):
+        debian.make_root(root)
+        for package in [*essential, *others]:
+            await debian.add_package(package, root, extract=package in essential)
+        await _add_kernel(kernel, work / "linux", root, image)
+        await _add_keys(root, image)
+        shutil.copyfile(INSTALL_SCRIPT, root / "install.sh")
+        with image.disk.open("wb") as disk:
+            disk.truncate(DISK_BYTES)
+        await run("mkfs.ext4", "-q", "-E", "lazy_itable_init=1,lazy_journal_init=1", "-d", root, image.disk)
+    with step(f"Testbed image 3/3: installing {len(essential) + len(others)} packages in a VM"):
+        await _install(image, suite, work / "console")
+    return image
+
+
+def _archive(directory: Path, suite: str) -> debian.Archive:
+    archive = debian.Archive(directory, Settings().debian_mirror.rstrip("/"))
+    sources = directory / "etc/apt/sources.list"
+    sources.write_text(sources.read_text().replace(f" {debian.SUITE}", f" {suite}"))
+    return archive
+
+
+async def _add_kernel(package: Path, scratch: Path, root: Path, image: Image) -> None:
+    """Its files only: installing the package would spend minutes on an initramfs that nothing loads."""
+    await run("dpkg-deb", "--extract", package, scratch)
+    (kernel,) = scratch.glob("boot/vmlinuz-*")
+    shutil.copyfile(kernel, image.kernel)
+    (modules,) = [*scratch.glob("lib/modules"), *scratch.glob("usr/lib/modules")]
+    modules.rename(root / "usr/lib/modules")
+
+
+async def _add_keys(root: Path, image: Image) -> None:
+    (root / "keys").mkdir()
+    for key in (image.login_key, image.host_key):
+        await run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "testbed", "-f", key)
+    for path in (image.login_key.with_suffix(".pub"), image.host_key, image.host_key.with_suffix(".pub")):
+        shutil.copy(path, root / "keys")
+
+
+async def _install(image: Image, suite: str, console: Path) -> None:
+    # The script is init, so its end is a panic, and with -no-reboot the end of QEMU.
+    arguments = f"panic=-1 init=/bin/bash -- /install.sh {suite}"
+    command = qemu.command(image.kernel, image.disk, console, cpus=1, memory_mb=2048, arguments=arguments)
+    await asyncio.wait_for(run(*command, "-no-reboot"), INSTALL_TIMEOUT_S)
+    output = console.read_text(errors="replace")
+    if INSTALLED not in output:
+        last_lines = output.partition("Kernel panic")[0].splitlines()[-30:]
+        raise SetupError("Installing the testbed's packages failed:\n" + "\n".join(last_lines))

@@ -1,0 +1,30 @@
+"""The emulated computer that both builds and runs the testbed's images."""
+
+from pathlib import Path
+
+from hostagent import host
+from hostagent.programs import find
+
+# Emulated SVM with nested paging gives the VM a /dev/kvm. Firecracker needs the topology leaves of a real AMD model.
+CPU = "EPYC,+svm,+npt,+arat"
+
+
+def disk(path: Path, serial: str, device: str = "virtio-blk-pci") -> list[str]:
+    """udev names a virtio disk /dev/disk/by-id/virtio-SERIAL."""
+    kind = "qcow2" if path.suffix == ".qcow2" else "raw"
+    drive = f"if=none,id={serial},file={path},format={kind},cache=unsafe,discard=unmap"
+    return ["-drive", drive, "-device", f"{device},drive={serial},serial={serial}"]
+
+
+def command(kernel: Path, root: Path, console: Path, *, cpus: int, memory_mb: int, arguments: str = "") -> list[str]:
+    # With random addresses every new process is translated afresh, and an emulated guest cannot calibrate its TSC.
+    tuning = f"norandmaps mitigations=off tsc_early_khz={host.tsc_khz()} tsc=reliable no_timer_check cryptomgr.notests"
+    return [
+        *(find("qemu-system-x86_64"), "-nodefaults", "-no-user-config", "-display", "none"),
+        *("-machine", "q35,sata=off,smbus=off", "-accel", "tcg,tb-size=1024", "-cpu", CPU),
+        *("-smp", str(cpus), "-m", str(memory_mb), "-device", "virtio-rng-pci", "-serial", f"file:{console}"),
+        # Debian's cloud kernel has NVMe and ext4 built in, so it boots with no initramfs.
+        *disk(root, "root", "nvme"),
+        *("-kernel", str(kernel)),
+        *("-append", f"root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet net.ifnames=0 {tuning} {arguments}"),
+    ]
