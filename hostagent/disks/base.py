@@ -2,12 +2,24 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A layer that is in the blob store and has no file on this host."""
+
+    id: str
+    digest: str
 
 
 class Disk(ABC):
     """The disk of one VM."""
 
+    name: str = ""
+    """What `Disks.adopt` finds it by. It never changes."""
     upper: Path
     """The layer that takes its writes now."""
     device: Path | None = None
@@ -22,8 +34,12 @@ class Disk(ABC):
         """With the VM paused, send later writes to the staged layer.
 
         The old upper file is then a complete layer that never changes again, though not yet synced. If this raises,
-        it is still the upper one.
+        `upper` says which of the two files takes the writes.
         """
+
+    def over_quota(self) -> str | None:
+        """A clause that says why the disk can take no more writes, if that is so. Cheap enough to poll."""
+        return None
 
     @abstractmethod
     async def close(self) -> None:
@@ -33,10 +49,26 @@ class Disk(ABC):
 class Disks(ABC):
     format: str
     """Recorded in manifests."""
+    loads_on_demand: ClassVar[bool] = False
+    """Whether `open` takes a `StoredLayer`."""
 
     @abstractmethod
-    async def open(self, layers: Sequence[Path], upper: Path, size_mb: int) -> Disk:
+    async def open(self, layers: Sequence[Path | StoredLayer], upper: Path, size_mb: int) -> Disk:
         """Put a new, empty layer on `layers`, which are given bottom first and are only ever read."""
+
+    @abstractmethod
+    async def adopt(self, name: str, upper: Path, staged: Path | None, size_mb: int) -> Disk:
+        """Take over a disk that an earlier agent left open, or raise NotFound.
+
+        That agent may have died during a seal, so the disk's `upper` is either `upper` or `staged`. In the second case
+        `upper` is a complete layer. Nothing is staged on the disk that is returned.
+        """
+
+    async def reclaim(self) -> None:  # noqa: B027
+        """Remove what an earlier agent left and nobody adopted. Call it once, after every `adopt` and before `open`."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Release what was made ahead of time. Open disks stay as they are, for the next agent to adopt."""
 
     @abstractmethod
     async def import_raw(self, image: Path, layer: Path) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from hostagent.disks.base import Disk, Disks
+from hostagent.disks.base import Disk, Disks, StoredLayer
 from hostagent.programs import run
 from ramet.errors import RametError
 from ramet.tasks import SingleFlight
@@ -39,6 +39,7 @@ class Qcow2Disk(Disk):
 
     def __init__(self, disks: "Qcow2Disks", layers: Sequence[Path], upper: Path, size_mb: int) -> None:
         self._disks, self._size_mb = disks, size_mb
+        self.upper = self._next_upper = upper
         self._generation = 0
         self._staged: str | None = None
         self.monitor: Monitor | None = None
@@ -59,12 +60,12 @@ class Qcow2Disk(Disk):
         self._generation += 1
         name = f"upper{self._generation}"
         await self.monitor("blockdev-add", _writable_node(name, next_upper, None))
-        self._staged = name
+        self._staged, self._next_upper = name, next_upper
 
     async def seal(self) -> None:
         assert self.monitor is not None and self._staged is not None
         await self.monitor("blockdev-snapshot", {"node": self.top, "overlay": self._staged})
-        self.top, self._staged = self._staged, None
+        self.top, self._staged, self.upper = self._staged, None, self._next_upper
 
     async def close(self) -> None:
         self.monitor = None
@@ -88,9 +89,15 @@ class Qcow2Disks(Disks):
             self._empty[size_mb] = await self._creating.run(str(size_mb), first)
         path.write_bytes(self._empty[size_mb])
 
-    async def open(self, layers: Sequence[Path], upper: Path, size_mb: int) -> Disk:
+    async def open(self, layers: Sequence[Path | StoredLayer], upper: Path, size_mb: int) -> Disk:
+        files = [layer for layer in layers if isinstance(layer, Path)]
+        assert len(files) == len(layers), "qcow2 layers do not load on demand"
         await self.create_empty(upper, size_mb)
-        return Qcow2Disk(self, layers, upper, size_mb)
+        return Qcow2Disk(self, files, upper, size_mb)
+
+    async def adopt(self, name: str, upper: Path, staged: Path | None, size_mb: int) -> Disk:
+        """The chain lives in the process that has it open, and only that one's monitor can tell what is on top."""
+        return Qcow2Disk(self, [], upper, size_mb)
 
     async def import_raw(self, image: Path, layer: Path) -> None:
         await run("qemu-img", "convert", "-f", "raw", "-O", "qcow2", image, layer)

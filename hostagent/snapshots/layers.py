@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from hostagent.disks.base import StoredLayer
 from hostagent.snapshots.manifest import Layer
 from ramet.blobs.format import Blob, pack
 from ramet.blobs.store import BlobStore
@@ -151,6 +152,19 @@ class Layers:
         for layer in layers:
             if not self.path(layer).exists():
                 await self._transfers.run(f"fetch {layer.id}", partial(self._fetch, layer))
+
+    async def locate(self, layers: Iterable[Layer], *, on_demand: bool) -> list[Path | StoredLayer]:
+        """Where to read each of these pinned layers: this host's file if it has one, else the store if `on_demand`."""
+        places: list[Path | StoredLayer] = []
+        for layer in layers:
+            digest = self._digests.get(layer.id)
+            # A blob that borrows pages cannot be read by itself.
+            if on_demand and digest and not layer.lender and not self.path(layer).exists():
+                places.append(StoredLayer(layer.id, digest))
+            else:
+                await self.fetch([layer])
+                places.append(self.path(layer))
+        return places
 
     async def _with_lender(self, layer: Layer, work: Callable[[Path | None], None]) -> None:
         lenders = [Layer(id=layer.lender)] if layer.lender else []
