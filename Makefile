@@ -30,7 +30,7 @@ bench: setup
 	@.venv/bin/ramet bench
 
 lock: ## Needs uv
-	uv pip compile -q --universal --python-version 3.11 --extra dev --no-header --no-annotate pyproject.toml -o requirements.lock
+	uv pip compile -q --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock
 
 packages:
 	@scripts/install-system-packages $(PACKAGES)

@@ -66,7 +66,7 @@ class Machine:
 
     def destroy(self) -> None:
         if pid := self.pid:
-            with suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb") as process:
+            with suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid), "rb") as process:
                 signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
                 select.select([process], [], [])
         shutil.rmtree(self.directory, ignore_errors=True)
