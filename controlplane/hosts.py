@@ -1,9 +1,12 @@
 """The control plane's side of the host agent's API."""
 
 import httpx
+from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message as Event
 
 from ramet import errors
+from ramet.web import error_response
 from ramet.wire import (
     AGENT_PREFIX,
     AGENT_TOKEN_HEADER,
@@ -18,8 +21,25 @@ from ramet.wire import (
 )
 
 
+def _error_of(response: httpx.Response) -> errors.RametError:
+    try:
+        failure = Failure.model_validate_json(response.content)
+    except ValidationError:
+        return errors.HostUnreachable(
+            f"The host agent's port answered {response.status_code}, and not as an agent would. Check RAMET_AGENT_PORT."
+        )
+    if failure.error_code == errors.Unauthenticated.code:  # Passed on, it would blame the user's API key.
+        return errors.HostUnreachable(
+            "The host agent refuses the control plane's token. Give both the same RAMET_AGENT_TOKEN_FILE."
+        )
+    return errors.from_code(failure.error_code, failure.message)
+
+
 class Host:
-    """`agent` is whatever carries HTTP to the host agent. In one process that is the agent's own application."""
+    """`agent` is whatever carries HTTP to the host agent: its own application in one process, else a RemoteAgent.
+
+    Any call may raise HostUnreachable, which leaves its outcome unknown.
+    """
 
     def __init__(self, host_id: str, agent: ASGIApp, token: str) -> None:
         self.id = host_id
@@ -34,8 +54,7 @@ class Host:
     async def _call(self, method: str, path: str, message: Message | None = None) -> bytes:
         response = await self._client.request(method, path, content=message.model_dump_json() if message else None)
         if response.is_error:
-            failure = Failure.model_validate_json(response.content)
-            raise errors.from_code(failure.error_code, failure.message)
+            raise _error_of(response)
         return response.content
 
     async def start(self, sandbox_id: str, request: Start) -> None:
@@ -69,7 +88,20 @@ class Host:
         """Pass on a request to one of the host's sandboxes."""
         name = AGENT_TOKEN_HEADER.encode()
         headers = [header for header in scope["headers"] if header[0] != name]
-        await self._agent({**scope, "headers": [*headers, (name, self._token.encode())]}, receive, send)
+        started = False
+
+        async def send_on(event: Event) -> None:
+            nonlocal started
+            started = True
+            await send(event)
+
+        try:
+            await self._agent({**scope, "headers": [*headers, (name, self._token.encode())]}, receive, send_on)
+        except errors.RametError as error:
+            # Never a 502, from which the SDK would conclude that the sandbox is gone. A response that has begun is
+            # left unfinished, which cuts the client's connection.
+            if not started:
+                await error_response(error)(scope, receive, send)
 
     async def close(self) -> None:
         await self._client.aclose()

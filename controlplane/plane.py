@@ -13,7 +13,7 @@ from controlplane.db.sandboxes import SandboxRow
 from controlplane.hosts import Host
 from controlplane.names import Reference
 from controlplane.states import State
-from ramet.errors import Busy
+from ramet.errors import Busy, HostUnreachable
 from ramet.tasks import log_failure
 
 
@@ -33,6 +33,8 @@ class Plane:
         self.busy = Counter[str]()
         """Sandboxes and snapshots that a request is working on, which clean-up must leave alone."""
         self.accepting = True
+        self.awaits_first_contact = False
+        """True while no host agent has ever named the base template, without which nothing can start."""
 
     @contextmanager
     def working_on(self, *ids: str) -> Iterator[None]:
@@ -48,6 +50,8 @@ class Plane:
     def check_accepting(self) -> None:
         if not self.accepting:
             raise Busy("Ramet is shutting down.")
+        if self.awaits_first_contact:
+            raise HostUnreachable("The host agent has not answered yet. The control plane's log says why.")
 
     async def drain(self) -> None:
         """Start no more sandboxes, and wait for the work that is under way."""
@@ -65,6 +69,8 @@ class Plane:
         try:
             if candidates := [name for name in snapshot_ids if name]:
                 await self._collect(candidates)
+        except HostUnreachable:
+            pass  # The reconciler logs an outage, once.
         except Exception as error:
             log_failure("deleting a snapshot", error)
 

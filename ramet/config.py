@@ -32,6 +32,8 @@ class Settings(BaseSettings):
     bind: str = "127.0.0.1"
     port: int = Field(default=4747, ge=0, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    agent_port: int = Field(default=4748, ge=1, le=65535)
+    agent_token_file: Path | None = None
 
     engine: Literal["qemu", "firecracker"] = "qemu"
     accel: Literal["auto", "kvm", "tcg"] = "auto"
@@ -67,10 +69,10 @@ class Settings(BaseSettings):
     layer_cache_mb: int = Field(default=16384, ge=0)
     max_chain_depth: int = Field(default=16, ge=3, le=64)
 
-    @field_validator("home", "cache")
+    @field_validator("home", "cache", "images")
     @classmethod
-    def _absolute(cls, path: Path) -> Path:
-        return path.expanduser().absolute()
+    def _absolute(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
 
 
 def load_settings() -> Settings:

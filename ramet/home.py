@@ -32,12 +32,17 @@ def locked(settings: Settings) -> Iterator[None]:
 def api_key(settings: Settings) -> str:
     """The client's copy. Delete the file and restart to change the key."""
     _make(settings)
+    if not os.access(settings.home, os.X_OK):
+        raise SetupError(f"{settings.home} belongs to another user. Run this as that user, or as root.")
     path = settings.home / "api-key"
     if not path.exists():
         # Linked and not renamed, so that `ramet env` and `ramet up` agree on a key even if they race.
         draft = partial_name(path)
         write_durably(draft, f"{new_api_key()}\n".encode())
         try:
+            if os.geteuid() == 0:  # Root's `ramet env` must not lock a service's own user out of its key.
+                owner = settings.home.stat()
+                os.chown(draft, owner.st_uid, owner.st_gid, follow_symlinks=False)
             os.link(draft, path)
         except FileExistsError:
             pass

@@ -1,0 +1,146 @@
+"""Carries HTTP to a host agent in another process, and its answers back.
+
+h11 does the framing. httpx cannot do this job: it reads no response until the whole request is sent, whereas a
+sandbox may answer an upload early or while its input still streams in.
+"""
+
+import asyncio
+import math
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+
+import h11
+from starlette.types import Receive, Scope, Send
+
+from ramet.errors import HostUnreachable, InvalidRequest
+
+# Counted from when an outage is first seen, so that a request of several calls waits once, and a long outage fails fast.
+RETURN_WAIT_S = 15
+RECONNECT_INTERVAL_S = 0.05
+# Well under the agent's own limit, so that it never closes a connection just as a request goes out on it.
+IDLE_S = 300
+MAX_IDLE_CONNECTIONS = 128
+READ_BYTES = 256 * 1024
+# These describe one hop. Transfer-Encoding stays in a request, where it tells h11 how to frame the body.
+_REQUEST_HOP = frozenset({b"connection", b"keep-alive", b"upgrade", b"expect", b"te", b"host"})
+_RESPONSE_HOP = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"date", b"server"})
+
+
+@dataclass
+class _Connection:
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    http: h11.Connection
+    idle_since: float = 0
+    client_left: bool = False
+
+    def write(self, *events: h11.Event) -> None:
+        self.writer.write(b"".join(self.http.send(event) or b"" for event in events))
+
+    async def read(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await self.reader.read(READ_BYTES))
+        return event
+
+    def close(self) -> None:
+        self.writer.transport.abort()
+
+
+async def _send_body(connection: _Connection, receive: Receive) -> None:
+    """Then wait for the client to hang up, and do the same to the agent."""
+    with suppress(OSError):  # The agent went away, which whoever reads the response finds too.
+        while (message := await receive())["type"] == "http.request":
+            data = [h11.Data(message["body"])] if message.get("body") else []
+            connection.write(*data, *([] if message.get("more_body") else [h11.EndOfMessage()]))
+            await connection.writer.drain()
+        connection.client_left = True
+        connection.close()
+
+
+async def _return_response(connection: _Connection, send: Send) -> None:
+    """All but its end."""
+    while not isinstance(event := await connection.read(), h11.EndOfMessage):
+        if isinstance(event, h11.Response):
+            headers = [header for header in event.headers if header[0] not in _RESPONSE_HOP]
+            await send({"type": "http.response.start", "status": event.status_code, "headers": headers})
+        elif isinstance(event, h11.Data):
+            await send({"type": "http.response.body", "body": bytes(event.data), "more_body": True})
+        elif not isinstance(event, h11.InformationalResponse):
+            raise ConnectionResetError
+
+
+class RemoteAgent:
+    """An ASGI application that stands in for the agent's own. It raises HostUnreachable, even within a response."""
+
+    def __init__(self, address: str, port: int) -> None:
+        self._address, self._port = address, port
+        self._idle = deque[_Connection]()
+        # An agent that was never there is not waited for.
+        self._down_since: float | None = -math.inf
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = self._request(scope)
+        connection = await self._connect()
+        connection.write(request)
+        sending = asyncio.create_task(_send_body(connection, receive))
+        try:
+            await _return_response(connection, send)
+        except (OSError, h11.RemoteProtocolError):
+            if connection.client_left:
+                return
+            raise HostUnreachable(
+                "The host agent stopped before it had answered, so the request may or may not have been carried out."
+            ) from None
+        finally:
+            sending.cancel()
+            self._release(connection)
+        await send({"type": "http.response.body", "body": b""})
+
+    def _request(self, scope: Scope) -> h11.Request:
+        # Some callers put the query into raw_path as well.
+        target = scope["raw_path"].partition(b"?")[0] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+        headers = [(b"host", b"agent"), *(header for header in scope["headers"] if header[0] not in _REQUEST_HOP)]
+        try:
+            return h11.Request(method=scope["method"], target=target, headers=headers)
+        except h11.LocalProtocolError:
+            raise InvalidRequest("The request's path or headers are not valid HTTP/1.1.") from None
+
+    async def _connect(self) -> _Connection:
+        while self._idle:
+            connection = self._idle.pop()
+            closed = connection.reader.at_eof() or connection.writer.is_closing()
+            if not closed and time.monotonic() - connection.idle_since < IDLE_S:
+                return connection
+            connection.close()
+        while True:
+            try:
+                # asyncio sets TCP_NODELAY.
+                reader, writer = await asyncio.open_connection(self._address, self._port, limit=READ_BYTES)
+            except ConnectionError:
+                self._down_since = self._down_since or time.monotonic()
+                if time.monotonic() - self._down_since > RETURN_WAIT_S:
+                    raise HostUnreachable(
+                        f"The host agent does not answer on {self._address} port {self._port}. "
+                        "Start `ramet hostagent`, or read its log."
+                    ) from None
+                await asyncio.sleep(RECONNECT_INTERVAL_S)
+            else:
+                self._down_since = None
+                return _Connection(reader, writer, h11.Connection(h11.CLIENT))
+
+    def _release(self, connection: _Connection) -> None:
+        whole = connection.http.our_state is h11.DONE and connection.http.their_state is h11.DONE
+        if whole and not connection.client_left:
+            connection.http.start_next_cycle()
+            connection.idle_since = time.monotonic()
+            self._idle.append(connection)
+            if len(self._idle) > MAX_IDLE_CONNECTIONS:
+                self._idle.popleft().close()
+        else:
+            connection.close()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()

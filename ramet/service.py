@@ -1,0 +1,105 @@
+"""What every long-running process of Ramet does: listen, serve HTTP, tell systemd, and stop on a signal."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ramet.errors import SetupError
+
+# The SDK reuses idle connections for 300 s, and does not retry a request that meets one as it closes.
+KEEP_ALIVE_S = 640
+LAST_REQUESTS_S = 2
+LAST_WORK_S = 45
+BACKLOG = 4096
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def notify_ready() -> None:
+    """Tell systemd, if it started this process as Type=notify."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
+            notifier.sendto(b"READY=1", "\0" + address[1:] if address.startswith("@") else address)
+
+
+def bind(address: str, port: int, cure: str) -> socket.socket:
+    """A socket that refuses connections until it is served, so that a caller knows that nothing was sent."""
+    listener = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Connections inherit it. Without it, a command's second frame waits 40 ms for the first one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    try:
+        listener.bind((address, port))
+    except OSError as error:
+        listener.close()
+        raise SetupError(f"Cannot listen on {address} port {port}: {error.strerror}. {cure}") from None
+    return listener
+
+
+def on_stop_signal(action: Callable[[], object]) -> None:
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, action)
+
+
+def run(main: Callable[[], Awaitable[None]]) -> None:
+    """Run a service. A signal that comes before it serves cancels its start-up."""
+
+    async def cancellable() -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        on_stop_signal(task.cancel)
+        await main()
+
+    with suppress(asyncio.CancelledError):
+        asyncio.run(cancellable())
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Ours to handle: uvicorn would wait for streams that end only with their sandboxes."""
+        yield
+
+
+@asynccontextmanager
+async def serving(
+    app: ASGIApp, listener: socket.socket, finish_work: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator[asyncio.Event]:
+    """Serve `app`, report readiness, and yield an event that a stop signal sets.
+
+    On the way out no new request is taken, `finish_work` gets LAST_WORK_S, and connections still open are then cut.
+    """
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_level="error",
+        proxy_headers=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_graceful_shutdown=LAST_WORK_S + 2 * LAST_REQUESTS_S,
+    )
+    server, stop = _Server(config), asyncio.Event()
+    listener.listen(BACKLOG)
+    on_stop_signal(stop.set)
+    task = asyncio.create_task(server.serve([listener]))
+    task.add_done_callback(lambda _: stop.set())
+    try:
+        notify_ready()
+        yield stop
+    finally:
+        server.should_exit = True
+        if finish_work:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(finish_work(), LAST_WORK_S)
+        await asyncio.wait([task], timeout=LAST_REQUESTS_S)
+        # Their handlers see a client that hung up, which they know how to end on.
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        await task
