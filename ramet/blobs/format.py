@@ -133,3 +133,10 @@ class Blob:
 
     def chunks(self, lender: BinaryIO | None = None) -> Iterator[bytes]:
         return (self.chunk(number, lender) for number in range(len(self._entries)))
+
+    def read(self, start: int, end: int) -> bytes:
+        """A range within a blob that has no lender."""
+        return b"".join(
+            self.chunk(at // CHUNK_SIZE)[max(start - at, 0) : end - at]
+            for at in range(start - start % CHUNK_SIZE, end, CHUNK_SIZE)
+        )
