@@ -36,6 +36,11 @@ class Admission:
                 f"The host has no memory left: {max(spare_mb, 0)} MiB are available, and RAMET_MEMORY_RESERVE_MB keeps "
                 f"{settings.memory_reserve_mb} for running sandboxes. Kill or pause some."
             )
+        return self.count(resources)
+
+    def count(self, resources: Resources) -> Lease:
+        """For a sandbox that runs here, whether it fits or not."""
+        size_mb = resources.memory_mb
         self._count += 1
         self._promised_mb += size_mb
 

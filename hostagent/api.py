@@ -14,9 +14,11 @@ from ramet.wire import (
     AGENT_PREFIX,
     AGENT_TOKEN_HEADER,
     SANDBOX_ID_HEADER,
+    BaseTemplate,
     Capture,
     Identifier,
     Report,
+    SetNetwork,
     SnapshotStatus,
     Start,
 )
@@ -35,6 +37,10 @@ def _routes(agent: HostAgent) -> APIRouter:
     async def capture(sandbox_id: Identifier, request: Capture) -> None:
         await agent.capture(sandbox_id, request)
 
+    @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
+    async def set_network(sandbox_id: Identifier, request: SetNetwork) -> None:
+        await agent.set_network(sandbox_id, request)
+
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
     async def stop(sandbox_id: Identifier, epoch: int) -> None:
         await agent.stop(sandbox_id, epoch)
@@ -46,6 +52,10 @@ def _routes(agent: HostAgent) -> APIRouter:
     @router.delete("/snapshots/{snapshot_id}", status_code=204)
     async def delete_snapshot(snapshot_id: Identifier) -> None:
         await agent.delete_snapshot(snapshot_id)
+
+    @router.get("/base-template")
+    async def base_template() -> BaseTemplate:
+        return BaseTemplate(snapshot_id=agent.base_template.id, resources=agent.base_template.resources)
 
     @router.get("/report")
     async def report() -> Report:

@@ -7,22 +7,20 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from hostagent import parts
 from hostagent.agent import HostAgent
-from hostagent.disks.qcow2 import Qcow2Disks
-from hostagent.engines import accelerator
 from hostagent.engines.base import Engine
-from hostagent.engines.qemu import QemuEngine
 from hostagent.guest.kernel import BootFiles, guestd_path
-from hostagent.machine import Launcher
-from hostagent.network.rootless import open_network
-from hostagent.programs import PACKAGES, find
+from hostagent.launcher import Launcher
+from hostagent.network.choice import open_network
+from hostagent.records import RunRecord, RunRecords
 from hostagent.snapshots.layers import new_layer
 from hostagent.snapshots.manifest import DiskImage, Manifest
 from hostagent.storage import Storage
 from hostagent.templates import base
 from ramet.blobs.directory import DirectoryStore
 from ramet.config import Settings
-from ramet.errors import DiskFull
+from ramet.errors import DiskFull, SetupError
 from ramet.files import fsync, partial_name
 from ramet.ids import new_id
 from ramet.progress import console, step
@@ -34,7 +32,7 @@ class Host:
     base_template: Manifest
     engine: Engine
     boot_files: BootFiles
-    acceleration: str
+    engine_description: str
     network: str
 
 
@@ -69,27 +67,55 @@ async def _install_base(settings: Settings, root: Path, storage: Storage) -> tup
     return template, kernel
 
 
+def _check_inheritance(settings: Settings, inherited: list[RunRecord], keep_vms: bool) -> None:
+    """Refuse to start in a way that would end sandboxes which an earlier agent left running."""
+    for record in inherited:
+        machine = record.machine
+        if not Path(f"/proc/{machine.pid}/fd/1").exists():
+            continue
+        if not keep_vms:
+            raise SetupError(f"Sandbox {record.id} still runs in {settings.home}. Start `ramet hostagent` to adopt it.")
+        if (machine.host_class.engine.name, machine.disk_format) != (settings.engine, settings.disks):
+            raise SetupError(
+                f"Sandbox {record.id} still runs on {machine.host_class.engine.name} with {machine.disk_format} disks. "
+                "Set RAMET_ENGINE and RAMET_DISKS back, and end the running sandboxes before you change them."
+            )
+
+
 @asynccontextmanager
-async def open_host(settings: Settings) -> AsyncIterator[Host]:
+async def open_host(settings: Settings, *, keep_vms: bool = False) -> AsyncIterator[Host]:
+    """With `keep_vms`, sandboxes that the last agent left are adopted, and are left running for the next."""
     guestd_path()
-    for program in PACKAGES:
-        find(program)
+    parts.check_combination(settings)
     root = settings.home / "host"
+    records = RunRecords(root / "runs")
+    inherited = records.load()
+    _check_inheritance(settings, inherited, keep_vms)
     async with AsyncExitStack() as undo:
-        storage = Storage(root, DirectoryStore(settings.home / "blobs"), Qcow2Disks(), settings)
+        disks = parts.open_disks(settings, root / "disks")
+        in_use = [layer for record in inherited for layer in record.machine.layers]
+        storage = Storage(root, DirectoryStore(settings.home / "blobs"), disks, settings, in_use)
+        undo.push_async_callback(disks.close)
         undo.push_async_callback(storage.close)
         template, kernel = await _install_base(settings, root, storage)
         boot_files = BootFiles.assemble(kernel, root / "initramfs")
-        choice = await accelerator.choose(settings.accel, boot_files.kernel)
-        engine = await QemuEngine.open(choice.accelerator, root / "engine")
-        network = await open_network(settings.uplink)
-        undo.push_async_callback(network.close)
-        agent = HostAgent(settings, storage, Launcher(engine, network, storage, boot_files))
+        engine = await parts.open_engine(settings, root / "engine", boot_files, keep_vms=keep_vms)
+        network = await open_network(settings)
+        undo.push_async_callback(network.detach if keep_vms else network.close)
+        if keep_vms and not network.outlives_agent:
+            raise SetupError("`ramet hostagent` needs an uplink that outlives it. Set RAMET_UPLINK=veth, or none.")
+        launcher = Launcher(engine, network, storage, boot_files, settings.spare_jails)
+        agent = HostAgent(settings, storage, launcher, template, records if keep_vms else None)
         undo.push_async_callback(agent.close)
+        for record in await agent.adopt(inherited):
+            records.remove(record.id)
+        await launcher.reclaim()
+        storage.adopted.release()
         try:
             with step("Warming up the base template"):
                 await agent.keep_warm(template.id)
+                await launcher.berths.fill()
         except (DiskFull, OSError) as error:
             # The API must come up all the same, as it is how snapshots are deleted.
             console.print(f"Going on without a warm pool: {error}")
-        yield Host(agent, template, engine, boot_files, str(choice), network.description)
+        yield Host(agent, template, engine, boot_files, engine.description, network.description)

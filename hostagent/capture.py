@@ -7,12 +7,13 @@ the next capture is whole: pages are compared with the last memory that was kept
 import asyncio
 import time
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import structlog
 
+from hostagent.engines.base import SwappableVm
 from hostagent.guest.streams import GuestError
-from hostagent.machine import Launcher
+from hostagent.launcher import Launcher
 from hostagent.memory.layer import Pages, write_layer
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.layers import new_layer
@@ -51,7 +52,7 @@ class Capturer:
             if snapshot_id in self._storage.snapshots:
                 raise Conflict(f"Snapshot {snapshot_id} exists already.")
             await self._storage.require_room()
-            await self._storage.squasher.catch_up(sandbox.machine.disk_layers)
+            await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
             await sandbox.machine.stage_disk()
             if purpose != "fork":
                 # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
@@ -65,8 +66,9 @@ class Capturer:
 
     async def _capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool) -> Manifest:
         machine, storage = sandbox.machine, self._storage
-        is_deep = len(storage.squasher.shorten(machine.disk_layers)) < len(machine.disk_layers)
-        moves = purpose != "pause" and (is_deep or machine.stale_bytes > MAX_STALE_BYTES)
+        is_deep = len(storage.squasher.shorten(machine.root.lowers)) < len(machine.root.lowers)
+        can_swap = isinstance(machine.vm, SwappableVm)
+        moves = purpose != "pause" and not can_swap and (is_deep or machine.stale_bytes > MAX_STALE_BYTES)
         state, began = new_layer("state"), time.monotonic()
         stopped, frozen = True, False
 
@@ -78,16 +80,20 @@ class Capturer:
             log.debug("sandbox stood still", sandbox=sandbox.id, ms=round((time.monotonic() - began) * 1000, 1))
 
         try:
-            with storage.layers.pin([state]):
+            with storage.layers.pin([state]), ExitStack() as held:
                 frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
                 if require_answer and not frozen:
                     raise GuestUnresponsive(f"The guest did not answer in {ANSWER_TIMEOUT_S} s, so it was not paused.")
                 await machine.vm.pause()
                 pages = await machine.vm.save(storage.layers.path(state))
                 await machine.seal_disk()
+                lender = machine.root.lowers[-1]
+                held.enter_context(storage.layers.pin([lender]))
+                if purpose != "pause" and can_swap and is_deep:
+                    await self._shorten_disk(sandbox)
                 if purpose != "pause" and not moves:
                     await go_on()
-                manifest = await self._record(sandbox, snapshot_id, state, pages, frozen)
+                manifest = await self._record(sandbox, snapshot_id, state, pages, lender, frozen)
             if purpose == "pause":
                 await storage.snapshots.persist(snapshot_id)
                 sandbox.disconnect("it is paused; connect to it to resume it")
@@ -107,36 +113,53 @@ class Capturer:
         # The request stands even if we stop waiting: a guest that comes round later finds it behind the freeze.
         await _answers(sandbox.guest.wake(), ANSWER_TIMEOUT_S if answered_before else 0.1)
 
-    async def _record(self, sandbox: Sandbox, snapshot_id: str, state: Layer, pages: Pages, frozen: bool) -> Manifest:
+    async def _record(
+        self, sandbox: Sandbox, snapshot_id: str, state: Layer, pages: Pages, lender: Layer, frozen: bool
+    ) -> Manifest:
         machine, storage = sandbox.machine, self._storage
-        layer = new_layer("memory", lender=machine.disk_layers[-1])
+        layer = new_layer("memory", lender=lender)
         with storage.layers.pin([layer]):
             async with storage.memory.open(machine.memory_layers, machine.resources.memory_mb) as previous:
                 changed = await asyncio.to_thread(write_layer, storage.layers.path(layer), pages.pieces(), previous)
             machine.stale_bytes = pages.size - changed
             machine.rebase_memory((*storage.squasher.shorten(machine.memory_layers), layer))
+            machine.vm.confirm_save()
         manifest = Manifest(
             id=snapshot_id,
             parent=sandbox.origin,
             resources=machine.resources,
             workload=sandbox.workload,
-            disk=DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.disk_layers)),
+            network=sandbox.network,
+            disk=DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers)),
             memory=MemoryImage(host_class=machine.host_class, state=state, layers=machine.memory_layers, frozen=frozen),
         )
         storage.snapshots.add(manifest)
         sandbox.origin = snapshot_id
         return manifest
 
+    async def _shorten_disk(self, sandbox: Sandbox) -> None:
+        try:
+            await sandbox.machine.swap_disk(self._storage.squasher.shorten(sandbox.machine.root.lowers))
+        except Exception as error:
+            log_failure("moving a sandbox onto a shorter disk chain", error, sandbox=sandbox.id)
+
     async def _move(self, sandbox: Sandbox, manifest: Manifest) -> None:
         """Put a stopped sandbox in a new VM restored from its own snapshot. Its streams and connections go on."""
         old = sandbox.machine
         try:
             new = await self._launcher.restore(manifest, borrowed_slot=old.slot)
+            sandbox.machine, new.on_change = new, old.on_change
+            try:
+                new.on_change()
+            except BaseException:
+                sandbox.machine = old
+                await new.destroy()
+                raise
         except Exception as error:
             log_failure("moving a sandbox onto its snapshot", error, sandbox=sandbox.id)
             return
         sandbox.guest.link.disconnect()
-        sandbox.machine, new.undo_slot = new, old.undo_slot.pop_all()
+        new.undo_slot = old.undo_slot.pop_all()
         try:
             await new.vm.resume()
             await sandbox.finish_restore(manifest)

@@ -22,6 +22,8 @@ def cpu_flags() -> set[str]:
 
 def cpu_model() -> str:
     cpu = _first_cpu()
+    if "CPU part" in cpu:
+        return f"Arm (implementer {cpu.get('CPU implementer')}, part {cpu['CPU part']})"
     return f"{cpu.get('model name', 'unknown')} (family {cpu.get('cpu family')}, model {cpu.get('model')})"
 
 

@@ -1,13 +1,12 @@
 """Machines restored ahead of time, so that a create has only to let one run."""
 
 import asyncio
-import time
 
 from hostagent.guest import startup
-from hostagent.machine import Launcher, Machine
+from hostagent.launcher import Launcher
+from hostagent.machine import Machine
 from hostagent.snapshots.manifest import Manifest
-from ramet.errors import SandboxGone
-from ramet.tasks import Background
+from ramet.tasks import Background, Quiet
 
 # A refill at once would compete with the first command of the sandbox that caused it.
 QUIET_S = 0.4
@@ -18,14 +17,13 @@ class WarmPool:
         self._launcher, self._size = launcher, size
         self.manifest = manifest
         self._ready: list[Machine] = []
-        self._last_taken = 0.0
+        self._quiet = Quiet(QUIET_S)
         self._background = Background()
         self._filling: asyncio.Task[None] | None = None
 
     async def fill(self) -> None:
         while len(self._ready) < self._size:
-            while (wait_s := self._last_taken + QUIET_S - time.monotonic()) > 0:
-                await asyncio.sleep(wait_s)
+            await self._quiet.wait()
             machine = await self._launcher.restore(self.manifest)
             try:
                 await startup.rehearse(machine.vm, self.manifest.workload)
@@ -35,18 +33,16 @@ class WarmPool:
             self._ready.append(machine)
 
     async def take(self) -> Machine | None:
-        """A machine that is already running, if there is one."""
-        self._last_taken = time.monotonic()
-        machine = self._ready.pop() if self._ready else None
+        """A paused machine, if there is one."""
+        self._quiet.disturb()
         if self._filling is None or self._filling.done():
             self._filling = self._background.start("filling the warm pool", self.fill())
-        if machine:
-            try:
-                await machine.vm.resume()
-            except SandboxGone:
-                await machine.destroy()
-                return None
-        return machine
+        while self._ready:
+            machine = self._ready.pop()
+            if not machine.vm.process.exited.done():
+                return machine
+            await machine.destroy()
+        return None
 
     async def close(self) -> None:
         await self._background.close()

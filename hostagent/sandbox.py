@@ -8,6 +8,7 @@ from hostagent.guest.client import Guest
 from hostagent.machine import Machine
 from hostagent.snapshots.manifest import Manifest, Workload
 from ramet.errors import RametError, SandboxGone
+from ramet.network_policy import NetworkPolicy
 
 
 class Sandbox:
@@ -17,6 +18,7 @@ class Sandbox:
         self.origin = origin
         """The snapshot that it last equalled."""
         self.workload = workload
+        self.network = NetworkPolicy()
         self.guest = Guest(self.die)
         self.exclusive = asyncio.Lock()
         """Held for a capture and for the end."""
@@ -31,6 +33,16 @@ class Sandbox:
         assert manifest.memory is not None
         self.machine.vm.on_stall = self.guest.cancel_all
         await startup.after_restore(self.machine.vm, self.guest, self.id, was_frozen=manifest.memory.frozen)
+
+    async def rejoin(self) -> None:
+        """Let an adopted VM go on, wherever in a capture the last agent left it. Waits as long as the guest takes."""
+        self.machine.vm.on_stall = self.guest.cancel_all
+        try:
+            await self.machine.vm.resume()
+            await self.guest.link.connect(self.machine.vm.dial, maybe_torn=True)
+            await self.guest.wake()
+        except SandboxGone as gone:
+            self.die(gone)
 
     def die(self, cause: RametError) -> None:
         if self.gone is None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from hostagent.disks.base import Disks
 from hostagent.memory.files import MemoryFiles
 from hostagent.snapshots.layers import Layers
+from hostagent.snapshots.manifest import Layer
 from hostagent.snapshots.repository import Snapshots
 from hostagent.snapshots.squash import Squasher
 from ramet.blobs.store import BlobStore
@@ -15,12 +16,14 @@ from ramet.files import MIB
 
 
 class Storage:
-    def __init__(self, root: Path, store: BlobStore, disks: Disks, settings: Settings) -> None:
+    def __init__(self, root: Path, store: BlobStore, disks: Disks, settings: Settings, in_use: list[Layer]) -> None:
+        """`in_use` are the layers of VMs that an earlier agent left running. They stay until `adopted` is released."""
         self._root = root
         self._reserve_mb = settings.disk_reserve_mb
         self.disks = disks
         store.discard_unfinished()
         self.layers = Layers(root / "layers", store, settings.layer_cache_mb * MIB)
+        self.adopted = self.layers.pin(in_use)
         self.snapshots = Snapshots(root / "snapshots", store, self.layers)
         self.snapshots.load()
         self.memory = MemoryFiles(root / "memory", self.layers, settings.memory_cache_mb * MIB, self._has_room)

@@ -1,6 +1,7 @@
 """Background work that has an owner."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Generic, TypeVar
 
@@ -53,6 +54,20 @@ class Background:
         for task in self._tasks:
             task.cancel()
         await self.wait()
+
+
+class Quiet:
+    """Lets work that can wait do so, until nothing urgent has happened for a while."""
+
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s, self._quiet_at = interval_s, 0.0
+
+    def disturb(self) -> None:
+        self._quiet_at = time.monotonic() + self._interval_s
+
+    async def wait(self) -> None:
+        while (wait_s := self._quiet_at - time.monotonic()) > 0:
+            await asyncio.sleep(wait_s)
 
 
 class SingleFlight(Generic[T]):

@@ -68,6 +68,8 @@ class Report(Message):
     """The epoch of every sandbox that the host holds."""
     ended: dict[str, Ended]
     """Sandboxes that ended lately without being told to."""
+    busy: list[str] = []
+    """Sandboxes with a start or a capture under way."""
 
 
 class SnapshotStatus(Message):

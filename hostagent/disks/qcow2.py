@@ -13,10 +13,14 @@ from typing import Any
 from hostagent.disks.base import Disk, Disks, StoredLayer
 from hostagent.programs import run
 from ramet.errors import RametError
+from ramet.ids import new_id
 from ramet.tasks import SingleFlight
 
 Options = dict[str, Any]
-Monitor = Callable[[str, Options], Awaitable[object]]
+Monitor = Callable[[str, Options], Awaitable[Any]]
+
+_UPPER = "upper"
+_MAX_NODE_NAME = 31
 
 
 def _node(path: Path, backing: Options | str | None) -> Options:
@@ -40,15 +44,28 @@ class Qcow2Disk(Disk):
     def __init__(self, disks: "Qcow2Disks", layers: Sequence[Path], upper: Path, size_mb: int) -> None:
         self._disks, self._size_mb = disks, size_mb
         self.upper = self._next_upper = upper
-        self._generation = 0
         self._staged: str | None = None
         self.monitor: Monitor | None = None
-        self.top = "upper0"
+        self.top = _UPPER
         self.blockdevs = [
             {**_node(path, f"layer{depth - 1}" if depth else None), "node-name": f"layer{depth}", "read-only": True}
             for depth, path in enumerate(layers)
         ]
         self.blockdevs.append(_writable_node(self.top, upper, f"layer{len(layers) - 1}"))
+
+    async def find_top(self) -> None:
+        """For a chain that an earlier agent opened."""
+        assert self.monitor is not None
+        (drive,) = await self.monitor("query-block", {})
+        self.top = drive["inserted"]["node-name"]
+        nodes = await self.monitor("query-named-block-nodes", {"flat": True})
+        # A node that is staged has nothing under it yet. The name of one that has describes the whole chain in JSON.
+        loose = (node["node-name"] for node in nodes if not node["backing_file_depth"])
+        self._staged = next((name for name in loose if name.startswith(_UPPER)), None)
+        name = drive["inserted"]["file"]
+        self.upper = Path(
+            json.loads(name.removeprefix("json:"))["file"]["filename"] if name.startswith("json:") else name
+        )
 
     async def stage(self, next_upper: Path) -> None:
         assert self.monitor is not None
@@ -57,8 +74,7 @@ class Qcow2Disk(Disk):
             with suppress(RametError):
                 await self.monitor("blockdev-del", {"node-name": unused})
         await self._disks.create_empty(next_upper, self._size_mb)
-        self._generation += 1
-        name = f"upper{self._generation}"
+        name = f"{_UPPER}{new_id()}"[:_MAX_NODE_NAME]
         await self.monitor("blockdev-add", _writable_node(name, next_upper, None))
         self._staged, self._next_upper = name, next_upper
 

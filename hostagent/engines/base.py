@@ -7,12 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostagent.disks.base import Disk
+from hostagent.engines.process import VmProcess
 from hostagent.guest.kernel import BootFiles
 from hostagent.memory.layer import Pages
 from hostagent.network.base import Slot
 from hostagent.snapshots.manifest import EngineIdentity, HostClass
 from ramet.errors import RametError
 from ramet.wire import Resources
+
+
+class Berth(ABC):
+    """What an engine has set up on a slot before it knows which VM will run there."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Repeatable; never raises."""
 
 
 @dataclass(frozen=True)
@@ -24,15 +33,25 @@ class VmSpec:
     slot: Slot
     start: BootFiles | Path
     """What to boot, or the device state to restore."""
+    engine: EngineIdentity | None = None
+    """What `Engine.successor` said of the device state's engine. By default, the engine's own identity."""
+    berth: Berth | None = None
+    """From `Engine.prepare` on this slot. The launch uses it or closes it."""
 
 
 class Vm(ABC):
     """One VM process. Once it has exited, all but `stop` and `exited` raise SandboxGone with the cause."""
 
-    pid: int
+    name: str
+    """By which a later agent adopts it."""
+    process: VmProcess
     stalled: RametError | None = None
     """Set while the host keeps the VM from running. It goes on by itself once the cause is gone."""
     on_stall: Callable[[RametError], None] | None = None
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
 
     @abstractmethod
     async def resume(self) -> None:
@@ -50,9 +69,14 @@ class Vm(ABC):
     async def save(self, state: Path) -> Pages:
         """With the VM paused, write its device state and return its changed pages.
 
-        Those include every page that differs from any memory this VM was started from or saved with, so a capture that
-        is thrown away loses nothing. If this raises and the VM has not exited, it can be resumed.
+        Those include every page changed since the last save that was confirmed, or else since the launch, so a capture
+        that is thrown away loses nothing. If this raises and the VM has not exited, it can be resumed. The connection
+        to guestd may drop.
         """
+
+    @abstractmethod
+    def confirm_save(self) -> None:
+        """The pages of the last save are kept elsewhere now, so later saves may leave them out."""
 
     @abstractmethod
     async def dial(self) -> socket.socket:
@@ -67,13 +91,53 @@ class Vm(ABC):
         """Kill the process, and remove all that the engine made for it. Repeatable; never raises."""
 
 
+class SwappableVm(Vm):
+    """A VM whose saves do not grow with its age, and which needs no new process to be put on a shorter disk chain."""
+
+    @abstractmethod
+    async def swap_disk(self, disk: Disk) -> None:
+        """With the VM paused, use another disk of the same contents."""
+
+
 class Engine(ABC):
     identity: EngineIdentity
+    description: str
+    """A few words for the operator."""
+    prepares = False
+    """Whether `prepare` does anything."""
+
+    async def prepare(self, slot: Slot) -> Berth | None:
+        """Do ahead what a launch on this slot can be spared, if there is any such thing."""
+        return None
 
     @abstractmethod
     async def launch(self, spec: VmSpec) -> Vm:
         """Return a paused VM that needs only `resume`. If this raises, nothing is left behind."""
 
     @abstractmethod
+    def check_survived(self, name: str) -> None:
+        """Raises SandboxGone unless this VM of an earlier agent was still there when the engine was opened."""
+
+    @abstractmethod
+    async def adopt(self, name: str, resources: Resources, disk: Disk, engine: EngineIdentity) -> Vm:
+        """Take over, paused or not, a VM that has survived. Raises SandboxGone if it has ended since."""
+
+    @abstractmethod
+    async def reclaim(self) -> None:
+        """End and remove what earlier agents left and nobody adopted. Called once, before any launch."""
+
+    @abstractmethod
     def obstacle(self, captured_on: HostClass, here: HostClass) -> str | None:
         """Say in a clause why memory captured on one host class cannot be restored here, or None if it can."""
+
+    def successor(self, captured_by: EngineIdentity) -> EngineIdentity:
+        """Which of this engine's releases restores that one's device state. There must be no obstacle."""
+        return self.identity
+
+
+def differences(then: dict[str, object], now: dict[str, object]) -> str | None:
+    """Words an obstacle."""
+    return (
+        "; ".join(f"its {key} was {then[key]} and this host's is {now[key]}" for key in then if then[key] != now[key])
+        or None
+    )

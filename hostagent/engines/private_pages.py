@@ -10,7 +10,7 @@ import struct
 import tempfile
 from pathlib import Path
 
-from hostagent.memory.layer import PAGE_SIZE, Pages, Span
+from hostagent.memory.layer import PAGE_SIZE, PackedPages, Span
 from ramet.errors import RametError
 
 # More than this goes through a file, which the kernel can write back, and not through memory that it cannot reclaim.
@@ -31,14 +31,13 @@ _libc.process_vm_readv.restype = ctypes.c_ssize_t
 _libc.process_vm_readv.argtypes = (ctypes.c_int, *(ctypes.c_char_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
-def find_mapping(pid: int, file: Path) -> int:
-    """The address at which `pid` has mapped the start of `file`."""
-    inode, name = str(file.stat().st_ino), os.fsencode(file.name)
+def find_mapping(pid: int, name: str, inode: int) -> int:
+    """The address at which `pid` has mapped the start of a file, which may have been removed since."""
     for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
         span, _, offset, _, mapped_inode, *_ = line.split()
-        if mapped_inode.decode() == inode and line.endswith(name) and int(offset, 16) == 0:
+        if int(mapped_inode) == inode and os.fsencode(name) in line and int(offset, 16) == 0:
             return int(span.split(b"-")[0], 16)
-    raise RametError(f"Process {pid} does not map {file}.")
+    raise RametError(f"Process {pid} does not map {name}.")
 
 
 def scan_with_ioctl(pagemap: int, address: int, size: int) -> list[Span]:
@@ -112,14 +111,14 @@ def _copy(pid: int, address: int, spans: list[Span], buffer: mmap.mmap) -> None:
 
 
 class PrivatePages:
-    def __init__(self, pid: int, file: Path, scratch: Path) -> None:
-        self._pid, self._file, self._scratch = pid, file, scratch
+    def __init__(self, pid: int, name: str, inode: int, size: int, scratch: Path) -> None:
+        self._pid, self._name, self._inode, self._size, self._scratch = pid, name, inode, size, scratch
         self._address = 0
         self._prepared: mmap.mmap | None = None
 
     def _scan(self) -> tuple[list[Span], int]:
-        self._address = self._address or find_mapping(self._pid, self._file)
-        spans = scan(self._pid, self._address, self._file.stat().st_size)
+        self._address = self._address or find_mapping(self._pid, self._name, self._inode)
+        spans = scan(self._pid, self._address, self._size)
         return spans, sum(span.pages for span in spans) * PAGE_SIZE
 
     def prepare(self) -> None:
@@ -128,11 +127,11 @@ class PrivatePages:
         start = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(len(buffer)), _MADV_POPULATE_WRITE)
 
-    def copy(self) -> Pages:
+    def copy(self) -> PackedPages:
         """The process must not write to the mapping meanwhile."""
         buffer, self._prepared = self._prepared, None
         spans, size = self._scan()
         if buffer is None or len(buffer) < size:
             buffer = _buffer(size + PAGE_SIZE, self._scratch)
         _copy(self._pid, self._address, spans, buffer)
-        return Pages(spans, buffer)
+        return PackedPages(spans, buffer)

@@ -8,6 +8,7 @@ import errno
 import fcntl
 import os
 import re
+import shutil
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,21 +17,27 @@ from typing import Any, Self, TypeVar
 
 from qemu.qmp import ExecuteError, QMPClient, QMPError
 
+from hostagent.disks.base import Disk
 from hostagent.disks.qcow2 import Qcow2Disk
-from hostagent.engines.base import Engine, Vm, VmSpec
+from hostagent.engines.base import Engine, Vm, VmSpec, differences
 from hostagent.engines.private_pages import PrivatePages
+from hostagent.engines.process import VmProcess, ended_unseen
 from hostagent.engines.qemu_command import MACHINE_VERSION, PROGRAM, Accelerator, Descriptors, command
 from hostagent.memory.layer import Pages
-from hostagent.programs import Child, run
+from hostagent.programs import run
 from hostagent.snapshots.manifest import EngineIdentity, HostClass
 from ramet.errors import RametError, SandboxGone, explain
+from ramet.files import MIB
 from ramet.ids import new_id
 from ramet.tasks import Background
+from ramet.wire import Resources
 
 T = TypeVar("T")
 
 MONITOR_TIMEOUT_S = 30
 STALL_RETRY_S = 1
+# In each VM's directory: two sockets, and a note of the memory file that it maps.
+_MONITOR, _GUEST, _MAPPED = "monitor.sock", "guest.sock", "mapped"
 
 
 def _disk_full() -> RametError:
@@ -46,51 +53,64 @@ def _pipe_holding(data: bytes) -> int:
 
 
 class QemuVm(Vm):
-    def __init__(self, spec: VmSpec, sockets: int, scratch: Path) -> None:
-        self._spec = spec
-        self._scratch = scratch
-        # By way of the directory's descriptor, since a socket's path may have only 107 bytes.
-        self._socket_path = Path(f"/proc/self/fd/{sockets}/{new_id()}.sock")
+    def __init__(self, name: str, directory: Path, sockets: int, resources: Resources) -> None:
+        self.name, self._directory, self._resources = name, directory, resources
+        # By way of the engine directory's descriptor, since a socket's path may have only 107 bytes.
+        self._sockets = Path(f"/proc/self/fd/{sockets}/{name}")
         self._first_connection: socket.socket | None = None
-        self._child: Child | None = None
         self._qmp = QMPClient()
         self._background = Background()
         self._should_run = False
 
-    async def start(self, accelerator: Accelerator) -> None:
-        ours, theirs = socket.socketpair()
-        with ExitStack() as inherited, ExitStack() as on_failure:
-            on_failure.enter_context(ours)
-            inherited.enter_context(theirs)
-            listener = inherited.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(str(self._socket_path))
-            listener.listen()
-            # Connected before the state is loaded, so that a restored guest never sees its port unplugged.
-            self._first_connection = self._connect()
-            state = None
-            if isinstance(self._spec.start, Path):
-                state = _pipe_holding(self._spec.start.read_bytes())
-                inherited.callback(os.close, state)
-            fds = Descriptors(theirs.fileno(), listener.fileno(), state)
-            passed = [fd for fd in (fds.monitor, fds.guest_listener, state, self._spec.slot.tap_fd) if fd is not None]
-            self._child = Child(command(self._spec, accelerator, fds), pass_fds=passed)
-            on_failure.pop_all()
-        self.pid = self._child.pid
-        self._memory = PrivatePages(self.pid, self._spec.memory, self._scratch)
-        with suppress(OSError):
-            # If the host runs out of memory, one VM should go, and not the agent with all of them.
-            Path(f"/proc/{self.pid}/oom_score_adj").write_text("500")
+    def _listen(self, name: str) -> socket.socket:
+        listener = socket.socket(socket.AF_UNIX)
         try:
-            async with asyncio.timeout(MONITOR_TIMEOUT_S):
-                await self._qmp.connect(ours)
-        except (QMPError, TimeoutError) as error:
-            ours.close()
-            raise await self._lost() from error
-        self._background.start("watching a VM's events", self._watch_events())
+            listener.bind(str(self._sockets / name))
+            listener.listen()
+        except OSError:
+            listener.close()
+            raise
+        return listener
+
+    async def start(self, spec: VmSpec, accelerator: Accelerator, *, outlives_agent: bool) -> None:
+        self._directory.mkdir()
+        (self._directory / _MAPPED).write_text(f"{spec.memory.stat().st_ino} {spec.memory.name}")
+        with ExitStack() as inherited:
+            monitor, guest = (inherited.enter_context(self._listen(name)) for name in (_MONITOR, _GUEST))
+            # Connected before the state is loaded, so that a restored guest never sees its port unplugged.
+            self._first_connection = self._connect(_GUEST)
+            state = None
+            if isinstance(spec.start, Path):
+                state = _pipe_holding(spec.start.read_bytes())
+                inherited.callback(os.close, state)
+            fds = Descriptors(monitor.fileno(), guest.fileno(), state)
+            passed = [fd for fd in (fds.monitor, fds.guest_listener, state, spec.slot.tap_fd) if fd is not None]
+            self.process = VmProcess.start(
+                self._directory, command(spec, accelerator, fds), outlives_agent=outlives_agent, pass_fds=passed
+            )
+        await self._attach(spec.disk)
         while state is not None and (await self._execute("query-status"))["status"] == "inmigrate":
             await asyncio.sleep(0.001)
-        assert isinstance(self._spec.disk, Qcow2Disk)
-        self._spec.disk.monitor = self._execute
+
+    async def take_over(self, process: VmProcess, disk: Disk) -> None:
+        self.process = process
+        await self._attach(disk)
+        if isinstance(disk, Qcow2Disk):
+            await disk.find_top()
+
+    async def _attach(self, disk: Disk) -> None:
+        inode, _, name = (self._directory / _MAPPED).read_text().partition(" ")
+        self._memory = PrivatePages(self.pid, name, int(inode), self._resources.memory_mb * MIB, self._directory)
+        with ExitStack() as on_failure:
+            try:
+                async with asyncio.timeout(MONITOR_TIMEOUT_S):
+                    await self._qmp.connect(on_failure.enter_context(self._connect(_MONITOR)))
+            except (QMPError, OSError) as error:
+                raise await self._lost() from error
+            on_failure.pop_all()
+        self._background.start("watching a VM's events", self._watch_events())
+        if isinstance(disk, Qcow2Disk):
+            disk.monitor = self._execute
 
     async def _execute(self, name: str, arguments: dict[str, Any] | None = None) -> Any:
         try:
@@ -105,9 +125,8 @@ class QemuVm(Vm):
 
     async def _lost(self) -> SandboxGone:
         """Without its monitor a VM is in no known state. Mostly it has just died."""
-        assert self._child is not None
-        await asyncio.wait([self._child.exited], timeout=1)
-        await self._child.kill()
+        await asyncio.wait([self.process.exited], timeout=1)
+        await self.process.kill()
         return SandboxGone(await self.exited())
 
     async def _watch_events(self) -> None:
@@ -146,16 +165,19 @@ class QemuVm(Vm):
         await self._execute("xen-save-devices-state", {"filename": str(state), "live": False})
         return await self._with_memory(lambda memory: memory.copy())
 
+    def confirm_save(self) -> None:
+        """A page stays private once written, so every save has all those since the launch."""
+
     async def _with_memory(self, work: Callable[[PrivatePages], T]) -> T:
         try:
             return await asyncio.to_thread(work, self._memory)
         except (ProcessLookupError, FileNotFoundError) as error:
             raise await self._lost() from error
 
-    def _connect(self) -> socket.socket:
+    def _connect(self, name: str) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            connection.connect(str(self._socket_path))
+            connection.connect(str(self._sockets / name))
         except OSError:
             connection.close()
             raise
@@ -164,55 +186,66 @@ class QemuVm(Vm):
     async def dial(self) -> socket.socket:
         first, self._first_connection = self._first_connection, None
         try:
-            return first or self._connect()
+            return first or self._connect(_GUEST)
         except OSError as error:
             raise await self._lost() from error
 
     async def exited(self) -> str:
-        assert self._child is not None
-        status = await self._child.wait()
-        if status < 0:
-            hint = ", as the host's kernel does when it runs out of memory" if status == -9 else ""
-            return f"its VM was killed by signal {-status}{hint}"
-        lines = [line for line in self._child.output.splitlines() if line.strip() and "waiting for conn" not in line]
-        last_words = [line for line in lines if "guestd:" in line or "Kernel panic" in line] or lines[-3:]
-        said = re.sub(r"[^ -~]", "?", " / ".join(last_words))[-600:]
-        what = f"QEMU exited with status {status}" if status else "its guest shut down or crashed"
-        return f"{what} ({said})" if said else what
+        return await self.process.ending("QEMU")
 
     async def stop(self) -> None:
-        if self._child:
-            await self._child.kill()
+        if hasattr(self, "process"):
+            await self.process.kill()
         await self._background.close()
         with suppress(Exception):  # It reports how the connection ended, which is by our own hand.
             await self._qmp.disconnect()
         if self._first_connection:
             self._first_connection.close()
-        self._socket_path.unlink(missing_ok=True)
+        shutil.rmtree(self._directory, ignore_errors=True)
 
 
 class QemuEngine(Engine):
-    def __init__(self, accelerator: Accelerator, version: str, directory: Path) -> None:
-        self._accelerator = accelerator
-        self._directory = directory
+    def __init__(self, accelerator: Accelerator, version: str, directory: Path, *, keep_vms: bool) -> None:
+        self._accelerator, self._directory, self._keep_vms = accelerator, directory, keep_vms
         directory.mkdir(parents=True, exist_ok=True)
-        for left_by_a_crash in directory.iterdir():
-            left_by_a_crash.unlink()
         self._sockets = os.open(directory, os.O_PATH)
+        self._inherited = list(directory.iterdir())
+        self._survivors = VmProcess.survivors(self._inherited)
         self.identity = EngineIdentity(name="qemu", version=version, accelerator=accelerator, machine=MACHINE_VERSION)
+        self.description = f"QEMU {version}"
 
     @classmethod
-    async def open(cls, accelerator: Accelerator, directory: Path) -> Self:
-        return cls(accelerator, await installed_version(), directory)
+    async def open(cls, accelerator: Accelerator, directory: Path, *, keep_vms: bool = False) -> Self:
+        """With `keep_vms`, VMs outlive this process."""
+        return cls(accelerator, await installed_version(), directory, keep_vms=keep_vms)
 
     async def launch(self, spec: VmSpec) -> Vm:
-        vm = QemuVm(spec, self._sockets, self._directory)
+        name = new_id()
+        vm = QemuVm(name, self._directory / name, self._sockets, spec.resources)
         try:
-            await vm.start(self._accelerator)
+            await vm.start(spec, self._accelerator, outlives_agent=self._keep_vms)
         except BaseException:
             await vm.stop()
             raise
         return vm
+
+    def check_survived(self, name: str) -> None:
+        if self._directory / name not in self._survivors:
+            raise ended_unseen(self._directory / name)
+
+    async def adopt(self, name: str, resources: Resources, disk: Disk, engine: EngineIdentity) -> Vm:
+        directory = self._directory / name
+        vm = QemuVm(name, directory, self._sockets, resources)
+        await vm.take_over(self._survivors[directory], disk)
+        self._inherited.remove(directory)
+        return vm
+
+    async def reclaim(self) -> None:
+        for directory in self._inherited:
+            if directory in self._survivors:
+                await self._survivors[directory].kill()
+            shutil.rmtree(directory)
+        self._inherited, self._survivors = [], {}
 
     def obstacle(self, captured_on: HostClass, here: HostClass) -> str | None:
         # QEMU's state does not depend on the host's kernel. `microvm` is an unversioned machine, so it may change in
@@ -226,11 +259,7 @@ class QemuEngine(Engine):
                 "CPU": host.cpu_model,
             }
 
-        then, now = needs(captured_on), needs(here)
-        differences = [
-            f"its {key} was {then[key]} and this host's is {now[key]}" for key in then if then[key] != now[key]
-        ]
-        return "; ".join(differences) or None
+        return differences(needs(captured_on), needs(here))
 
 
 async def installed_version() -> str:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hostagent import host
+from hostagent.disks.base import Disk
 from hostagent.disks.qcow2 import Qcow2Disk
 from hostagent.engines.base import VmSpec
 from hostagent.guest.kernel import BootFiles
-from hostagent.network.base import GUEST_MAC
-from ramet.errors import SetupError
+from hostagent.network.base import GUEST_MAC, TAP_NAME, Slot
+from hostagent.programs import find
 from ramet.files import MIB
 
 PROGRAM = "qemu-system-x86_64"
@@ -53,9 +54,24 @@ def kernel_arguments(accelerator: Accelerator) -> str:
     return arguments
 
 
+def _disk_options(disk: Disk) -> list[str]:
+    if isinstance(disk, Qcow2Disk):
+        nodes, top = disk.blockdevs, disk.top
+    else:
+        top = "root"
+        nodes = [{"driver": "host_device", "filename": str(disk.device), "node-name": top, "locking": "off"}]
+    options = [option for node in nodes for option in ("-blockdev", json.dumps(node))]
+    return [*options, "-device", f"virtio-blk-device,drive={top}"]
+
+
+def _netdev(slot: Slot) -> str:
+    if slot.namespace:
+        # With no vnet header the guest sees the same card as on any other uplink, so snapshots move between them.
+        return f"tap,id=net,ifname={TAP_NAME},script=no,downscript=no,vnet_hdr=off"
+    return "hubport,id=net,hubid=0" if slot.tap_fd is None else f"tap,id=net,fd={slot.tap_fd}"
+
+
 def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[str]:
-    if not isinstance(spec.disk, Qcow2Disk):
-        raise SetupError("The QEMU engine needs qcow2 disks.")
     memory = {
         "qom-type": "memory-backend-file",
         "id": "ram",
@@ -65,21 +81,20 @@ def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[st
         "merge": False,
         "dump": False,
     }
-    tap = spec.slot.tap_fd
     # There is no balloon on purpose: QEMU's would punch holes in the memory file that other VMs share.
     options = [
-        *(PROGRAM, "-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *([find("nsenter", "util-linux"), f"--net={spec.slot.namespace}"] if spec.slot.namespace else []),
+        *(find(PROGRAM), "-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"),
         *accelerator_options(accelerator),
         *("-smp", str(spec.resources.cpu_count), "-m", str(spec.resources.memory_mb), "-object", json.dumps(memory)),
         # Device state saved without RAM has no configuration section, so the loader must not expect one.
         *("-global", "migration.send-configuration=off"),
-        *("-chardev", f"socket,id=monitor,fd={fds.monitor}", "-mon", "chardev=monitor,mode=control"),
+        *("-chardev", f"socket,id=monitor,fd={fds.monitor},server=on,wait=off", "-mon", "chardev=monitor,mode=control"),
         *("-chardev", "file,id=console,path=/dev/stdout", "-serial", "chardev:console"),
-        *(option for node in spec.disk.blockdevs for option in ("-blockdev", json.dumps(node))),
-        *("-device", f"virtio-blk-device,drive={spec.disk.top}"),
-        *("-netdev", "hubport,id=net,hubid=0" if tap is None else f"tap,id=net,fd={tap}"),
+        *_disk_options(spec.disk),
+        *("-netdev", _netdev(spec.slot)),
         *("-device", f"virtio-net-device,netdev=net,mac={GUEST_MAC}"),
         *("-chardev", f"socket,id=guestd,fd={fds.guest_listener},server=on,wait=on"),
         *("-device", "virtio-serial-device,max_ports=2", "-device", "virtserialport,chardev=guestd,name=ramet"),

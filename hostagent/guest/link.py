@@ -29,6 +29,8 @@ ACK_AFTER_BYTES = 32 * 1024
 MAX_UNSENT_BYTES = 2 * 1024 * 1024
 FIRST_RETRY_S = 1.0
 REDIAL_PAUSE_S = 0.02
+# A capability: this guestd sees each new connection, and drops a torn frame by itself.
+NEEDS_NO_PADDING = 1
 
 
 class _Connection(asyncio.Protocol):
@@ -117,7 +119,7 @@ class Link:
 
     async def _reconnect(self, dial: Dial) -> None:
         try:
-            await self.connect(dial, maybe_torn=True)
+            await self.connect(dial, maybe_torn=not self.capabilities & NEEDS_NO_PADDING)
         except RametError as error:
             self._on_broken(error)
 

@@ -1,9 +1,10 @@
 """Copying a sparse file as cheaply as its filesystem allows."""
 
-import errno
 import fcntl
 import os
 from pathlib import Path
+
+from hostagent.memory.sparse import data_ranges
 
 _FICLONE = 0x40049409
 
@@ -21,15 +22,7 @@ def clone(source: Path, target: Path) -> bool:
 
 def _copy_data(old: int, new: int) -> None:
     os.ftruncate(new, os.fstat(old).st_size)
-    at = 0
-    while True:
-        try:
-            at = os.lseek(old, at, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(old, at, os.SEEK_HOLE)
+    for at, end in data_ranges(old):
         os.lseek(new, at, os.SEEK_SET)
         while at < end:
             at += os.sendfile(new, old, at, end - at)

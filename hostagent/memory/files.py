@@ -7,7 +7,6 @@ Where a clone means a copy, a spare copy is made ahead of time, in a quiet momen
 
 import asyncio
 import shutil
-import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -19,7 +18,7 @@ from hostagent.memory.layer import apply_layer
 from hostagent.snapshots.layers import Layers
 from hostagent.snapshots.manifest import Layer
 from ramet.files import MIB, partial_name
-from ramet.tasks import Background, SingleFlight, log_failure
+from ramet.tasks import Background, Quiet, SingleFlight, log_failure
 
 MAX_SPARES = 4
 QUIET_S = 1.0
@@ -45,7 +44,7 @@ class MemoryFiles:
         self._wishes: dict[str, tuple[Sequence[Layer], int]] = {}
         self._always_ready: dict[str, tuple[Sequence[Layer], int]] = {}
         self._clones_are_free = False
-        self._last_use = 0.0
+        self._quiet = Quiet(QUIET_S)
         self._builds = SingleFlight[None]()
         self._background, self._removals = Background(), Background()
         self._preparing: asyncio.Task[None] | None = None
@@ -60,7 +59,7 @@ class MemoryFiles:
     async def open(self, chain: Sequence[Layer], size_mb: int) -> AsyncIterator[Path]:
         """The file must never be written. The caller has a lease on the layers when it enters."""
         key = _key(chain, size_mb)
-        self._last_use = time.monotonic()
+        self._quiet.disturb()
         self._users[key] += 1
         try:
             if key not in self._sizes:
@@ -116,8 +115,7 @@ class MemoryFiles:
 
     async def _grant_wishes(self) -> None:
         while self._wishes:
-            while (wait_s := self._last_use + QUIET_S - time.monotonic()) > 0:
-                await asyncio.sleep(wait_s)
+            await self._quiet.wait()
             if self._wishes:
                 key, (chain, size_mb) = self._wishes.popitem()
                 if key not in self._spares and self._layers.alive(key) and self._has_room(2 * size_mb):

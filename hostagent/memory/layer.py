@@ -3,6 +3,7 @@
 import mmap
 import os
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -31,9 +32,22 @@ class Span(NamedTuple):
     pages: int
 
 
+class Pages(ABC):
+    """Pages taken from a VM. Reading them blocks."""
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """In bytes."""
+
+    @abstractmethod
+    def pieces(self) -> Iterator[tuple[int, bytes]]:
+        """Whole pages in ascending order, each stretch with the number of its first."""
+
+
 @dataclass(frozen=True)
-class Pages:
-    """Pages taken from a VM: ascending spans, and their contents one after the other."""
+class PackedPages(Pages):
+    """Ascending spans, and their contents one after the other."""
 
     spans: Sequence[Span]
     data: mmap.mmap | bytes
@@ -44,12 +58,12 @@ class Pages:
 
     def pieces(self) -> Iterator[tuple[int, bytes]]:
         at = 0
-        for first, pages in _in_steps(self.spans):
+        for first, pages in in_steps(self.spans):
             yield first, self.data[at : at + pages * PAGE_SIZE]
             at += pages * PAGE_SIZE
 
 
-def _in_steps(spans: Iterable[Span]) -> Iterator[Span]:
+def in_steps(spans: Iterable[Span]) -> Iterator[Span]:
     for first, pages in spans:
         for done in range(0, pages, _STEP_PAGES):
             yield Span(first + done, min(_STEP_PAGES, pages - done))
@@ -108,7 +122,7 @@ def _read_runs(layer: BinaryIO, name: str, memory_size: int) -> list[tuple[Span,
 def apply_layer(path: Path, memory: Path) -> None:
     with path.open("rb", buffering=1 << 20) as layer, memory.open("r+b") as target:
         for span, kind in _read_runs(layer, path.name, os.fstat(target.fileno()).st_size):
-            for first, pages in _in_steps([span]):
+            for first, pages in in_steps([span]):
                 target.seek(first * PAGE_SIZE)
                 target.write(layer.read(pages * PAGE_SIZE) if kind == Kind.DATA else bytes(pages * PAGE_SIZE))
 
@@ -127,5 +141,5 @@ def squash_layers(layers: Sequence[Path], before: Path, after: Path, merged: Pat
         else:
             union.append(Span(first, pages))
     with after.open("rb", buffering=0) as memory:
-        pieces = ((at, os.pread(memory.fileno(), n * PAGE_SIZE, at * PAGE_SIZE)) for at, n in _in_steps(union))
+        pieces = ((at, os.pread(memory.fileno(), n * PAGE_SIZE, at * PAGE_SIZE)) for at, n in in_steps(union))
         write_layer(merged, pieces, before)

@@ -7,6 +7,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ramet.errors import CorruptData
+from ramet.network_policy import NetworkPolicy
 from ramet.wire import Identifier, Resources
 
 VERSION = 1
@@ -23,6 +24,8 @@ class EngineIdentity(Record):
     accelerator: str
     machine: int
     """The version of the virtual hardware that Ramet gives a guest on this engine."""
+    state_format: str = ""
+    """The version of its device state, where the engine gives that one of its own."""
 
 
 class HostClass(Record):
@@ -83,7 +86,7 @@ class Manifest(Record):
     """For lineage only. A manifest names every layer it needs, so it outlives its parent."""
     resources: Resources
     workload: Workload = Workload()
-    network_policy: Literal["internet"] = "internet"
+    network: NetworkPolicy = NetworkPolicy()
     disk: DiskImage
     memory: MemoryImage | None = None
 

@@ -5,7 +5,7 @@ import hashlib
 
 from hostagent.capture import Capturer
 from hostagent.guest.client import Command
-from hostagent.machine import Launcher
+from hostagent.launcher import Launcher
 from hostagent.network.base import GATEWAY_ADDRESS
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Manifest

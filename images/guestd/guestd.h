@@ -64,11 +64,14 @@ void reset_signals(void);
 /* link.c: frames that arrive once and in order, over a connection that may drop at any byte. */
 void link_send(enum kind kind, uint32_t stream, uint8_t channel, const void *payload, size_t size);
 void link_receive(const uint8_t *data, size_t size);
+void link_drop_torn_frame(void);
 size_t link_pending(const uint8_t **data);
 void link_written(size_t size);
 
 /* transport.c: the connection under the link. */
+extern bool over_vsock;
 void transport_open_port(void);
+void transport_listen_vsock(void);
 void transport_listen(const char *path);
 void transport_watch(void);
 void transport_flush(void);

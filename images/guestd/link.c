@@ -4,7 +4,8 @@
 
 #define MAGIC 0x31544d52u /* "RMT1" */
 #define SEAL 0xa5c3f00d5a3c0ff1u
-enum { ACK_AFTER_BYTES = 32 * 1024, CAPABILITIES = 0 };
+enum { ACK_AFTER_BYTES = 32 * 1024 };
+enum capability { NEEDS_NO_PADDING = 1 };
 
 struct header {
     uint32_t magic;
@@ -70,7 +71,7 @@ static void greet(const struct header *hello, const uint8_t *payload) {
     put_u64(&welcome, epoch);
     put_u32(&welcome, PROTOCOL_VERSION);
     put_u32(&welcome, resumed);
-    put_u64(&welcome, CAPABILITIES);
+    put_u64(&welcome, over_vsock ? NEEDS_NO_PADDING : 0);
     buffer_drop(&greeting, buffer_size(&greeting));
     struct header header = {.kind = WELCOME, .size = (uint32_t)buffer_size(&welcome)};
     put_frame(&greeting, header, buffer_data(&welcome), SEAL);
@@ -110,6 +111,10 @@ void link_receive(const uint8_t *data, size_t size) {
         accept_frame(&header, buffer_data(&received) + sizeof header);
         buffer_drop(&received, FRAMING + header.size);
     }
+}
+
+void link_drop_torn_frame(void) {
+    buffer_drop(&received, buffer_size(&received));
 }
 
 size_t link_pending(const uint8_t **data) {

@@ -102,7 +102,9 @@ int main(int count, char **arguments) {
     }
     if (is_init) boot();
     catch_signals();
-    if (is_init) transport_open_port();
-    else transport_listen(arguments[2]);
+    const char *link = getenv("ramet_link"); /* from the kernel's command line */
+    if (!is_init) transport_listen(arguments[2]);
+    else if (link && !strcmp(link, "vsock")) transport_listen_vsock();
+    else transport_open_port();
     for (;;) turn();
 }

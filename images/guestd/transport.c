@@ -1,13 +1,15 @@
-/* The connection to the host: a virtio-serial port in a VM, or a listening socket. */
+/* The connection to the host: a virtio-serial port or vsock in a VM, or a Unix socket outside one. */
 #include "guestd.h"
 #include <glob.h>
 #include <sys/socket.h>
+#include <linux/vm_sockets.h>
 #include <sys/un.h>
 
-enum { READS_PER_TURN = 64 };
+enum { READS_PER_TURN = 64, VSOCK_PORT = 52 };
 
 static int listener = -1, connection = -1;
 static bool port_unplugged;
+bool over_vsock;
 
 void transport_open_port(void) {
     /* The port's node appears some time after its driver has loaded. */
@@ -30,6 +32,13 @@ void transport_listen(const char *path) {
     if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 4)) die(path);
 }
 
+void transport_listen_vsock(void) {
+    struct sockaddr_vm address = {.svm_family = AF_VSOCK, .svm_port = VSOCK_PORT, .svm_cid = VMADDR_CID_ANY};
+    listener = socket(AF_VSOCK, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (bind(listener, (struct sockaddr *)&address, sizeof address) || listen(listener, 4)) die("listen on vsock");
+    over_vsock = true;
+}
+
 void transport_port_changed(void) {
     struct pollfd port = {connection, POLLIN, 0};
     if (!port_unplugged || (poll(&port, 1, 0) > 0 && port.revents & POLLHUP)) return;
@@ -50,9 +59,17 @@ static void dropped(void) {
 
 static void on_listener(void *unused) {
     (void)unused;
-    int accepted = accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    struct sockaddr_vm peer = {0};
+    socklen_t size = sizeof peer;
+    int accepted = accept4(listener, (struct sockaddr *)&peer, &size, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (accepted < 0) return;
+    /* Any user in the guest can dial the guest's own address, and must not become root that way. */
+    if (over_vsock && peer.svm_cid != VMADDR_CID_HOST) {
+        close(accepted);
+        return;
+    }
     dropped();
+    if (over_vsock) link_drop_torn_frame();
     connection = accepted;
 }
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hostagent.memory.clone import clone
-from hostagent.memory.layer import PAGE_SIZE, Pages, Span, apply_layer, squash_layers, write_layer
+from hostagent.memory.layer import PAGE_SIZE, PackedPages, Span, apply_layer, squash_layers, write_layer
 from ramet.blobs.directory import DirectoryStore
 from ramet.blobs.format import CHUNK_SIZE, Blob, pack
 from ramet.errors import CorruptData
@@ -45,7 +45,7 @@ def test_layers_rebuild_memory_and_hold_only_what_changed(steps):
                 memory[numbers.start : numbers.stop] = [page(seed)] * len(numbers)
                 touched.update(numbers)
             # As QEMU does, yield every page that was ever written.
-            pages = Pages([Span(n, 1) for n in sorted(touched)], b"".join(memory[n] for n in sorted(touched)))
+            pages = PackedPages([Span(n, 1) for n in sorted(touched)], b"".join(memory[n] for n in sorted(touched)))
             layers.append(directory / f"layer{step}")
             changed = write_layer(layers[-1], pages.pieces(), files[-1])
             different = [new for old, new in zip(before, memory, strict=True) if old != new]

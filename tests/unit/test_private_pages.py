@@ -25,7 +25,7 @@ def mapping(tmp_path):
         assert memory[number * PAGE_SIZE] == 0
     for number in written:
         memory[number * PAGE_SIZE : number * PAGE_SIZE + 4] = number.to_bytes(4, "big")
-    address = private_pages.find_mapping(os.getpid(), path)
+    address = private_pages.find_mapping(os.getpid(), path.name, path.stat().st_ino)
     assert address == ctypes.addressof(ctypes.c_char.from_buffer(memory))
     with memory:
         yield address, written
@@ -48,7 +48,8 @@ def test_exactly_the_written_pages_are_found(mapping, scan):
 def test_their_contents_are_copied(mapping, tmp_path, monkeypatch, in_memory_bytes, prepared):
     _, written = mapping
     monkeypatch.setattr(private_pages, "MAX_IN_MEMORY_BYTES", in_memory_bytes)
-    source = private_pages.PrivatePages(os.getpid(), tmp_path / "memory", tmp_path)
+    status = (tmp_path / "memory").stat()
+    source = private_pages.PrivatePages(os.getpid(), "memory", status.st_ino, status.st_size, tmp_path)
     if prepared:
         source.prepare()
     pages = source.copy()

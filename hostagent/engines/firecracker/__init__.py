@@ -1,0 +1,1 @@
+"""Unmodified Firecracker under its jailer."""

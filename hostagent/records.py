@@ -1,0 +1,64 @@
+"""What an agent notes of each running sandbox, so that the next one can adopt it.
+
+Records are never synced. No VM outlives its host's kernel, so they are good for one boot only.
+"""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from hostagent import host
+from hostagent.machine import MachineRecord
+from hostagent.snapshots.manifest import Record, Workload
+from ramet.errors import CorruptData
+from ramet.files import PARTIAL_SUFFIX, replacing
+from ramet.network_policy import NetworkPolicy
+
+VERSION = 1
+
+
+class RunRecord(Record):
+    ramet_run: Literal[1] = 1
+    id: str
+    epoch: int
+    access_token: str
+    origin: str
+    workload: Workload
+    network: NetworkPolicy
+    machine: MachineRecord
+
+
+class RunRecords:
+    def __init__(self, root: Path) -> None:
+        self._directory = root / host.boot_id()
+        self._directory.mkdir(parents=True, exist_ok=True)
+        for stale in root.iterdir():
+            if stale != self._directory:
+                shutil.rmtree(stale)
+
+    def load(self) -> list[RunRecord]:
+        for abandoned in self._directory.glob(f"*{PARTIAL_SUFFIX}"):
+            abandoned.unlink()
+        return [_read(path) for path in sorted(self._directory.iterdir())]
+
+    def write(self, record: RunRecord) -> None:
+        with replacing(self._directory / record.id, durable=False) as file:
+            file.write(record.model_dump_json().encode())
+
+    def remove(self, sandbox_id: str) -> None:
+        (self._directory / sandbox_id).unlink(missing_ok=True)
+
+
+def _read(path: Path) -> RunRecord:
+    data = path.read_bytes()
+    try:
+        version = json.loads(data)["ramet_run"]
+        if version == VERSION:
+            return RunRecord.model_validate_json(data)
+        problem = f"has format version {version}, and this Ramet reads {VERSION}. Upgrade it"
+    except (ValueError, KeyError, TypeError, ValidationError):
+        problem = "is corrupt"
+    raise CorruptData(f"The record of running sandbox {path.name} {problem}. To give the sandbox up, remove {path}.")
