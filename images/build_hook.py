@@ -1,5 +1,6 @@
 """Compiles guestd and copies the base template's recipe into the package, whenever a wheel is built."""
 
+import platform
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,8 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+ARCHITECTURES = ("x86_64", "aarch64")
+
 
 class AssetsHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
@@ -15,7 +18,9 @@ class AssetsHook(BuildHookInterface[Any]):
         assets = Path(self.root, "hostagent", "_assets")
         shutil.rmtree(assets, ignore_errors=True)
         shutil.copytree(images / "base", assets / "base")
-        compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-linux-musl"]
         flags = ["-std=gnu11", "-O2", "-static", "-s", "-Wall", "-Wextra", "-Werror"]
         sources = sorted(images.glob("guestd/*.c"))
-        subprocess.run([*compiler, *flags, "-o", assets / "guestd-x86_64", *sources], check=True)
+        # An editable install runs on this machine only, and each architecture costs a build of musl.
+        for arch in [platform.machine()] if version == "editable" else ARCHITECTURES:
+            compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{arch}-linux-musl"]
+            subprocess.run([*compiler, *flags, "-o", assets / f"guestd-{arch}", *sources], check=True)

@@ -16,7 +16,7 @@ ASSETS = Path(__file__).parent.parent / "_assets"
 def guestd_path() -> Path:
     path = ASSETS / f"guestd-{platform.machine()}"
     if not path.is_file():
-        raise SetupError(f"This build of Ramet has no guest daemon for {platform.machine()}. It runs on x86_64.")
+        raise SetupError(f"Ramet has no guest daemon for {platform.machine()}. It runs on x86_64 and aarch64.")
     return path
 
 
@@ -32,11 +32,17 @@ class BootFiles:
     kernel: Path
     initramfs: Path
     kernel_release: str
+    """With a digest of the kernel's bytes, since two builds from different configurations have the same release."""
     guestd_digest: str
+    uncompressed_kernel: Path | None = None
+    """What Firecracker boots. Debian's kernel comes without one."""
 
     @classmethod
     def assemble(cls, kernel_directory: Path, initramfs: Path) -> Self:
-        """`kernel_directory` holds `vmlinuz`, `release` and `modules/`, whose names sort in the order to load them."""
+        """`kernel_directory` holds `vmlinuz` and `release`, and maybe `vmlinux` and `modules/`.
+
+        The modules' names sort in the order to load them.
+        """
         guestd = guestd_path().read_bytes()
         members = [
             _cpio_member(1, "init", stat.S_IFREG | 0o755, guestd),
@@ -51,5 +57,9 @@ class BootFiles:
         if not initramfs.is_file() or initramfs.read_bytes() != archive:
             with replacing(initramfs, durable=False) as file:
                 file.write(archive)
-        release = (kernel_directory / "release").read_text().strip()
-        return cls(kernel_directory / "vmlinuz", initramfs, release, hashlib.sha256(guestd).hexdigest()[:16])
+        kernel, vmlinux = kernel_directory / "vmlinuz", kernel_directory / "vmlinux"
+        uncompressed = vmlinux if vmlinux.is_file() else None
+        digest = hashlib.sha256(kernel.read_bytes())
+        digest.update(uncompressed.read_bytes() if uncompressed else b"")
+        release = f"{(kernel_directory / 'release').read_text().strip()}+{digest.hexdigest()[:12]}"
+        return cls(kernel, initramfs, release, hashlib.sha256(guestd).hexdigest()[:16], uncompressed)

@@ -1,4 +1,4 @@
-"""Builds the `base` template into the cache: a Debian userland and Debian's cloud kernel.
+"""Provides the `base` template: from RAMET_IMAGES, or else built into the cache from Debian and its cloud kernel.
 
 The host only downloads and extracts. Packages are installed inside a VM, so the build needs no root and no Docker.
 """
@@ -6,6 +6,7 @@ The host only downloads and extracts. Packages are installed inside a VM, so the
 import asyncio
 import fcntl
 import hashlib
+import platform
 import shutil
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from hostagent.bare import BareHost
 from hostagent.disks.base import Disks
+from hostagent.disks.qcow2 import Qcow2Disks
 from hostagent.engines import accelerator
 from hostagent.engines.qemu import QemuEngine
 from hostagent.guest import startup
@@ -21,7 +23,7 @@ from hostagent.guest.client import Command, Exit
 from hostagent.guest.kernel import ASSETS, BootFiles
 from hostagent.programs import run
 from hostagent.snapshots.manifest import DEFAULT_PATH, Workload
-from hostagent.templates import debian
+from hostagent.templates import debian, prebuilt
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.files import MIB, fsync
@@ -40,6 +42,7 @@ _INSTALL_TIMEOUT_MS = 3600_000
 @dataclass(frozen=True)
 class BaseImage:
     directory: Path
+    layer_name: str = "disk"
 
     @property
     def kernel(self) -> Path:
@@ -47,11 +50,13 @@ class BaseImage:
 
     @property
     def layer(self) -> Path:
-        return self.directory / "disk"
+        return self.directory / self.layer_name
 
 
 def recipe_digest(settings: Settings, disks: Disks) -> str:
     """Changes with whatever the image is made from, except for Debian's own updates."""
+    if settings.images:
+        return prebuilt.digest(settings.images, disks.format)[:12]
     files = [path.read_bytes() for path in sorted((ASSETS / "base").iterdir())]
     inputs = (files, debian.SUITE, debian.MODULES, settings.debian_mirror, RESOURCES, disks.format)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
@@ -59,13 +64,22 @@ def recipe_digest(settings: Settings, disks: Disks) -> str:
 
 def cached(settings: Settings, disks: Disks) -> BaseImage:
     """Where the image is once it is built."""
+    if settings.images:
+        return BaseImage(settings.images, prebuilt.layer_name(disks.format))
     return BaseImage(settings.cache / f"base-{recipe_digest(settings, disks)}")
 
 
 async def ensure_built(settings: Settings, disks: Disks) -> BaseImage:
     image = cached(settings, disks)
+    if settings.images:
+        await asyncio.to_thread(prebuilt.verify, settings.images, disks.format)
+        return image
     if image.directory.is_dir():
         return image
+    if platform.machine() != "x86_64":
+        raise SetupError(f"The base template can only be built on x86_64, not {platform.machine()}. Set RAMET_IMAGES.")
+    # Packages are installed once, under QEMU. Any other format is converted from the result.
+    original = None if disks.format == Qcow2Disks.format else await ensure_built(settings, Qcow2Disks())
     settings.cache.mkdir(parents=True, exist_ok=True)
     with (settings.cache / "build.lock").open("w") as lock:
         try:
@@ -78,13 +92,22 @@ async def ensure_built(settings: Settings, disks: Disks) -> BaseImage:
                 shutil.rmtree(abandoned)
             work = settings.cache / new_id("building-")
             try:
-                built = await _build(work, settings, disks)
+                built = await (_convert(work, original, disks) if original else _build(work, settings, disks))
                 for path in built.directory.rglob("*"):
                     fsync(path)
                 built.directory.rename(image.directory)
             finally:
                 shutil.rmtree(work, ignore_errors=True)
     return image
+
+
+async def _convert(work: Path, original: BaseImage, disks: Disks) -> BaseImage:
+    built = BaseImage(work / "image")
+    with step(f"Base template: converting its disk to {disks.format}"):
+        shutil.copytree(original.kernel, built.kernel)
+        await run("qemu-img", "convert", "-f", "qcow2", "-O", "raw", original.layer, work / "raw")
+        await disks.import_raw(work / "raw", built.layer)
+    return built
 
 
 async def _build(work: Path, settings: Settings, disks: Disks) -> BaseImage:

@@ -1,0 +1,1 @@
+"""What is built for guests: their kernel, their daemon and the base template."""

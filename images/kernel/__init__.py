@@ -1,0 +1,1 @@
+"""The guest kernel's configuration, and its build."""
