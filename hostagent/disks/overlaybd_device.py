@@ -61,7 +61,7 @@ class OverlaybdDevice:
         self._config: Config = {}
         self._next: Config | None = None
         self._descriptor: int | None = None
-        self._lost_writes: str | None = None
+        self._fault: str | None = None
 
     def prepare(self) -> None:
         """Make the parts that do not depend on the layers."""
@@ -167,7 +167,7 @@ class OverlaybdDevice:
                 used += Path(path).stat().st_size - lsmt.HEADER_SIZE
         if used > quota_mb * MIB:
             return f"it wrote over {quota_mb} MiB to its disk since its last snapshot (RAMET_UPPER_QUOTA_MB)"
-        return self._lost_writes
+        return self._fault
 
     def _flush(self) -> None:
         assert self._descriptor is not None
@@ -175,7 +175,7 @@ class OverlaybdDevice:
             # A descriptor is told of each failed write since it was opened, whoever else was told. But only once.
             os.fsync(self._descriptor)
         except OSError as error:
-            self._lost_writes = f"writes to its disk failed ({error.strerror}), most likely as the host's disk is full"
+            self._fault = f"writes to its disk failed ({error.strerror}), most likely as the host's disk is full"
         if reason := self.over_quota():
             raise DiskFull(f"The sandbox cannot be captured: {reason}.")
 
@@ -198,7 +198,12 @@ class OverlaybdDevice:
         ):
             # Only the daemon's last step failed.
             self._use(staged)
-            self._next_path.rename(self._config_path)
+            try:
+                self._next_path.rename(self._config_path)
+            except OSError as error:
+                # A restarted daemon would append to the sealed layer, so the sandbox must not go on.
+                self._fault = f"its disk's config could not be saved ({error.strerror})"
+                raise
         else:
             # Whatever it appended is dead data in a log, and a restarted daemon opens the old config.
             self._charge(self.upper)
