@@ -1,16 +1,23 @@
-"""Brings the database and the host back into agreement, after a crash of either and as time passes."""
+"""Brings the database and the host back into agreement, after a crash of either and as time passes.
+
+Only a report counts as evidence. While the host agent gives none, no sandbox is judged.
+"""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 
 import structlog
 
+from controlplane.base_template import BaseTemplateTracker
 from controlplane.db import sandboxes
 from controlplane.db.database import SECOND, now
 from controlplane.db.sandboxes import SandboxRow
 from controlplane.lifecycle import Lifecycle, finish_pause, undo_pause
 from controlplane.plane import Plane
 from controlplane.states import UNDER_WAY, State
-from ramet.errors import Conflict, NotFound
+from ramet.errors import Conflict, HostUnreachable, NotFound
 from ramet.tasks import Background, log_failure
 from ramet.wire import Report
 
@@ -24,14 +31,49 @@ CONCURRENT_PAUSES = 4
 _ON_A_HOST = UNDER_WAY | {State.RUNNING}
 
 
+async def _unless_unreachable(step: Callable[[], Awaitable[None]]) -> None:
+    with suppress(HostUnreachable):  # The heartbeat logs the outage, and makes up for the step once it is over.
+        await step()
+
+
 class Reconciler:
     def __init__(self, plane: Plane) -> None:
         self._plane, self._host, self._run = plane, plane.host, plane.database.run
+        self._base = BaseTemplateTracker(plane)
+        self._in_outage = False
+        self._inherited: set[str] | None = None
+        """Sandboxes that the agent has been working on since before this process first heard from it."""
 
-    def run_in(self, background: Background) -> None:
-        background.repeat("ending overdue sandboxes", EXPIRY_INTERVAL_S, self.expire)
-        background.repeat("reconciling", REPORT_INTERVAL_S, self.reconcile)
-        background.repeat("collecting snapshots", COLLECT_INTERVAL_S, self.tidy)
+    async def start(self, background: Background) -> None:
+        """Mend what the last run left, if the agent answers, and keep at it."""
+        await self._base.recall()
+        await self._heartbeat()
+        await _unless_unreachable(self._collect)
+        background.repeat("ending overdue sandboxes", EXPIRY_INTERVAL_S, partial(_unless_unreachable, self.expire))
+        background.repeat("reconciling", REPORT_INTERVAL_S, self._heartbeat)
+        background.repeat("collecting snapshots", COLLECT_INTERVAL_S, partial(_unless_unreachable, self._collect))
+
+    async def _heartbeat(self) -> None:
+        try:
+            await self._base.refresh()
+            await self.reconcile()
+        except HostUnreachable as error:
+            if not self._in_outage:
+                log.warning("the host agent is unreachable; its sandboxes are left as they are", cause=str(error))
+            self._in_outage = True
+        else:
+            if self._in_outage:
+                log.info("the host agent answers")
+            self._in_outage = False
+
+    async def _collect(self) -> None:
+        await self._base.refresh()  # A template that the agent has just gone back to must not count as unused.
+        await self.tidy()
+
+    async def _report(self) -> Report:
+        report = await self._host.report()
+        self._inherited = set(report.busy) if self._inherited is None else self._inherited.intersection(report.busy)
+        return report
 
     async def expire(self) -> None:
         for row in await self._run(sandboxes.end_overdue, "it reached its timeout"):
@@ -40,16 +82,22 @@ class Reconciler:
 
     async def tidy(self) -> None:
         await self._run(sandboxes.forget_ended, now() - ENDS_REMEMBERED_S * SECOND)
-        await self._plane.collect_all()
+        if self._inherited != set():
+            await self._report()
+        # An earlier control plane's capture may still be making a snapshot. Deleted now, it would appear afterwards.
+        if not self._inherited:
+            await self._plane.collect_all()
 
     async def reconcile(self) -> None:
         # Rows are read before the report to judge rows, and after it to judge VMs, so that neither side is blamed
         # for what merely happened in between.
         busy_before = set(self._plane.busy)
         rows = await self._run(sandboxes.in_states, _ON_A_HOST)
-        report = await self._host.report()
+        report = await self._report()
+        # The agent carries on with a start or a pause even if the control plane that asked for it is gone.
+        spared = busy_before.union(report.busy)
         for row in rows:
-            if row.id not in busy_before and row.id not in self._plane.busy and (did := await self._mend(row, report)):
+            if row.id not in spared and row.id not in self._plane.busy and (did := await self._mend(row, report)):
                 log.info(did, sandbox=row.id)
         expected = {row.id: row.epoch for row in rows}
         for sandbox_id, epoch in report.running.items():

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from hostagent.disks.overlaybd import OverlaybdDisks
 from hostagent.disks.qcow2 import Qcow2Disks
 from hostagent.templates import base, prebuilt
 from images import wheels
@@ -25,17 +26,13 @@ def _files_in(directory: Path, prefix: str) -> dict[str, Path]:
     return {f"{prefix}/{path.relative_to(directory)}": path for path in directory.rglob("*") if path.is_file()}
 
 
-async def _overlaybd_layer(settings: Settings) -> dict[str, Path]:
-    console.print("Leaving out base.overlaybd: this Ramet has no overlaybd disks.")
-    return {}
-
-
 async def _images(settings: Settings, arch: str, own_kernel: bool) -> dict[str, Path]:
     files = _files_in(await kernel.ensure_built(settings, kernel.TARGETS[arch]), "kernel") if own_kernel else {}
     if arch == "x86_64":
-        image = await base.ensure_built(settings, Qcow2Disks())
-        files = files or _files_in(image.kernel, "kernel")
-        files |= {prebuilt.layer_name(Qcow2Disks.format): image.layer} | await _overlaybd_layer(settings)
+        files = files or _files_in((await base.ensure_built(settings, Qcow2Disks())).kernel, "kernel")
+        # Importing a layer needs no device, so the back end never makes its directory.
+        for disks in (Qcow2Disks(), OverlaybdDisks(settings, settings.cache / "unused")):
+            files[prebuilt.layer_name(disks.format)] = (await base.ensure_built(settings, disks)).layer
     return files
 
 

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 import uvicorn
 from starlette.types import ASGIApp
 
+from ramet.config import Settings
 from ramet.errors import SetupError
 
 # The SDK reuses idle connections for 300 s, and does not retry a request that meets one as it closes.
@@ -18,6 +19,22 @@ LAST_REQUESTS_S = 2
 LAST_WORK_S = 45
 BACKLOG = 4096
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+AGENT_ADDRESS = "127.0.0.1"
+MIN_TOKEN_LENGTH = 32
+
+
+def agent_token(settings: Settings) -> str:
+    """The secret that the control plane shows to the host agent."""
+    path, cure = settings.agent_token_file, "Make one with `openssl rand -hex 32`, and give it to both services."
+    if path is None:
+        raise SetupError(f"RAMET_AGENT_TOKEN_FILE must name a file that holds a secret. {cure}")
+    try:
+        token = path.read_text(errors="replace").strip()
+    except OSError as error:
+        raise SetupError(f"Cannot read RAMET_AGENT_TOKEN_FILE, {path}: {error.strerror}.") from None
+    if len(token) < MIN_TOKEN_LENGTH or not (token.isascii() and token.isprintable()):
+        raise SetupError(f"{path} must hold one line of {MIN_TOKEN_LENGTH} or more ASCII characters. {cure}")
+    return token
 
 
 def notify_ready() -> None:

@@ -1,8 +1,10 @@
-"""A real `ramet up` for a test to drive, and what can be seen of it from outside."""
+"""A real `ramet up`, or the two services, for a test to drive, and what can be seen of it from outside."""
 
 import os
+import secrets
 import shlex
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -49,11 +51,14 @@ class Server:
         command = [*self.program, *arguments]
         return subprocess.run(command, env=self._environment(), cwd="/", capture_output=True, text=True)
 
+    def _arguments(self):
+        return ["up", "--port", str(self.port)]
+
     def spawn(self):
         """A restart keeps the port, so that SDK objects from before it still work."""
         self._log_start = self.log.stat().st_size if self.log.exists() else 0
         with self.log.open("a") as log:
-            command = [*self.program, "up", "--port", str(self.port)]
+            command = [*self.program, *self._arguments()]
             self.process = subprocess.Popen(command, env=self._environment(), cwd="/", stdout=log, stderr=log)
 
     def start(self, **settings):
@@ -62,11 +67,13 @@ class Server:
         eventually(lambda: "is ready" in self.output() or self.process.poll() is not None, "Ramet to start", 1800)
         assert self.process.poll() is None, self.output()
         if not self.port:
-            exports = [shlex.split(line)[1].split("=", 1) for line in self.cli("env").stdout.splitlines()]
-            self.variables = dict(exports)
-            self.url = self.variables["E2B_API_URL"]
-            self.port = int(self.url.rpartition(":")[2])
+            self._learn_address()
         return self
+
+    def _learn_address(self):
+        self.variables = dict(shlex.split(line)[1].split("=", 1) for line in self.cli("env").stdout.splitlines())
+        self.url = self.variables["E2B_API_URL"]
+        self.port = int(self.url.rpartition(":")[2])
 
     def output(self):
         return self.log.read_bytes()[self._log_start :].decode()
@@ -117,3 +124,76 @@ class Server:
         """The files once every upload is done."""
         eventually(lambda: not list(self.home.glob("host/snapshots/*")), "uploads to finish")
         return self.files()
+
+
+class ControlPlane(Server):
+    def _arguments(self):
+        return ["controlplane"]
+
+    def _environment(self):
+        return super()._environment() | {"RAMET_PORT": str(self.port)}
+
+
+class Agent(Server):
+    """Its VMs outlive it, so they are found by the home that their command lines name."""
+
+    def _arguments(self):
+        return ["hostagent"]
+
+    def _learn_address(self):
+        self.port = self.settings["agent_port"]
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(120)
+
+    def vms(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                ours = process.name().startswith("qemu-system") and f"{self.home}/" in " ".join(process.cmdline())
+                found += [process] if ours and is_alive(process) else []
+        return sorted(found, key=lambda process: (process.create_time(), process.pid))
+
+    def close(self):
+        try:
+            super().close()
+        finally:
+            for vm in self.vms():
+                with suppress(psutil.NoSuchProcess):
+                    vm.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Services:
+    """`ramet hostagent` and `ramet controlplane`. Each is a Server, to start, stop or kill (`stop(SIGKILL)`) alone."""
+
+    def __init__(self, directory, **agent_settings):
+        self.token_file = directory / "agent-token"
+        self.token_file.write_text(secrets.token_hex(32))
+        link = {"agent_port": free_port(), "agent_token_file": self.token_file}
+        for name in ("agent", "plane"):
+            (directory / name).mkdir()
+            (directory / name / "log").touch()
+        # The rootless uplink ends with its agent.
+        self.agent = Agent(directory / "agent", **{"uplink": "none", "warm_pool": 0} | link | agent_settings)
+        self.plane = ControlPlane(directory / "plane", **link)
+
+    @property
+    def variables(self):
+        return self.plane.variables
+
+    def start(self):
+        self.agent.start()
+        self.plane.start()
+        return self
+
+    def close(self):
+        try:
+            self.plane.close()
+        finally:
+            self.agent.close()

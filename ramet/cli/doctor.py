@@ -15,7 +15,7 @@ from hostagent.guest.kernel import guestd_path
 from hostagent.network.base import NoNetwork
 from hostagent.network.choice import open_network
 from hostagent.templates import base, debian
-from ramet.cli.up import prepare_process
+from ramet.cli.process import prepare_process
 from ramet.config import Settings
 from ramet.errors import RametError
 from ramet.files import MIB

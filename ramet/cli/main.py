@@ -35,6 +35,30 @@ def up(port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default 
 
 
 @app.command()
+def hostagent() -> None:
+    """Run this host's sandboxes for a control plane. They keep running when it stops."""
+    from ramet.cli.hostagent import serve_host_agent
+
+    serve_host_agent(_settings())
+
+
+@app.command()
+def controlplane() -> None:
+    """Serve the E2B API in front of `ramet hostagent`. Sandboxes keep running when it stops."""
+    from ramet.cli.controlplane import serve_control_plane
+
+    serve_control_plane(_settings())
+
+
+@app.command()
+def layers() -> None:
+    """Serve disk layers from the blob store to this host's overlaybd devices."""
+    from ramet.cli.layers import serve_layers
+
+    serve_layers(_settings())
+
+
+@app.command()
 def env() -> None:
     """Print the export lines that point E2B's SDKs at this Ramet."""
     for name, value in home.client_environment(_settings()).items():
