@@ -49,3 +49,5 @@ test-packages:
 	@echo "Compiling the guest daemon and installing Ramet into .venv"
 	@.venv/bin/pip install -q --disable-pip-version-check --no-deps --no-build-isolation -e .
 	@touch $@
+
+include images/dist.mk

@@ -6,7 +6,7 @@ from hostagent import host
 from hostagent.programs import find
 
 # Emulated SVM with nested paging gives the VM a /dev/kvm. Firecracker needs the topology leaves of a real AMD model.
-CPU = "EPYC,+svm,+npt,+arat"
+CPU = "EPYC,+svm,+npt,+arat,check=off"
 
 
 def disk(path: Path, serial: str, device: str = "virtio-blk-pci") -> list[str]:
