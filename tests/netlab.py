@@ -10,12 +10,14 @@ The host has its own loopback, so a client must run in the lab as well as its se
 with the caller, except that /etc/resolv.conf names the lab's resolver. Commands run as the lab's own root.
 
 Every address of both sides answers on PORT with the name of its side, "host" or "outside": over TCP in HTTP, over UDP
-bare. Both sides run a resolver, which gives INTERNET_ADDRESS for every name.
+bare. It does the same on TCP port 80, and echoes on ECHO_PORT. Both sides run a resolver, which gives INTERNET_ADDRESS
+for every name but those that spell an address, such as 10-1-2-3.example, and RESOLVER_NAME.
 """
 
 import contextlib
 import functools
 import os
+import re
 import shutil
 import socket
 import struct
@@ -26,7 +28,10 @@ import threading
 from pathlib import Path
 
 PORT = 8099
+ECHO_PORT = 443
 INTERNET_NAME = "internet.example"
+RESOLVER_NAME = "resolver.example"
+"""Stands for HOST_ADDRESS or ROUTER_ADDRESS, by the side whose resolver answers."""
 INTERNET_ADDRESS = "203.0.113.10"
 HOST_ADDRESS = "198.51.100.2"
 ROUTER_ADDRESS = "198.51.100.1"
@@ -38,6 +43,7 @@ SPARE_ADDRESSES = ("192.0.2.7", "192.0.2.130")
 """More of the internet, for a test to move to the host."""
 
 _IP_PKTINFO = 8
+_REAL_RESOLVERS = Path("/run/systemd/resolve/resolv.conf")
 
 
 def tool(name):
@@ -139,20 +145,28 @@ def _side(prefix, name):
 
 def _serve(name):
     subprocess.run([tool("ip"), "link", "set", "lo", "up"], check=True)
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1" if name == "host" else "0")
+    if name == "host" and _REAL_RESOLVERS.exists():
+        subprocess.run([tool("mount"), "--bind", "/dev/null", _REAL_RESOLVERS], check=True)
+    resolve = functools.partial(_resolve, HOST_ADDRESS if name == "host" else ROUTER_ADDRESS)
     page = f"HTTP/1.0 200 OK\r\nContent-Length: {len(name)}\r\n\r\n{name}".encode()
     serve_tcp(socket.create_server(("", PORT)), lambda _: page)
+    serve_tcp(socket.create_server(("", 80)), lambda _: page)
+    serve_tcp(socket.create_server(("", ECHO_PORT)), lambda request: request, repeat=True)
     serve_udp(PORT, lambda _: name.encode())
-    serve_tcp(socket.create_server(("", 53)), lambda query: _with_length(_resolve(query[2:])))
-    serve_udp(53, _resolve)
+    serve_tcp(socket.create_server(("", 53)), lambda query: _with_length(resolve(query[2:])))
+    serve_udp(53, resolve)
     print("ready", flush=True)
     sys.stdin.read()
 
 
-def serve_tcp(listener, answer):
+def serve_tcp(listener, answer, repeat=False):
     def converse(connection):
         with connection, contextlib.suppress(OSError):
-            if request := connection.recv(65536):
+            while request := connection.recv(65536):
                 connection.sendall(answer(request))
+                if not repeat:
+                    return
 
     def accept():
         with contextlib.suppress(OSError):
@@ -177,17 +191,21 @@ def serve_udp(port, answer):
     threading.Thread(target=loop, daemon=True).start()
 
 
-def dns_query(protocol):
-    """A question for INTERNET_NAME. The answer ends with the four bytes of the address."""
-    name = b"".join(bytes([len(label)]) + label.encode() for label in INTERNET_NAME.split("."))
+def dns_query(protocol, domain=INTERNET_NAME):
+    """The answer ends with the four bytes of the address."""
+    name = b"".join(bytes([len(label)]) + label.encode() for label in domain.split("."))
     query = struct.pack("!6H", 7, 0x0100, 1, 0, 0, 0) + name + struct.pack("!BHH", 0, 1, 1)
     return _with_length(query) if protocol == "tcp" else query
 
 
-def _resolve(query):
+def _resolve(own_address, query):
     question = query[12 : query.index(0, 12) + 5]
     wants_ipv4 = question[-4:-2] == b"\0\1"
-    record = struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(INTERNET_ADDRESS) if wants_ipv4 else b""
+    label = question[1 : 1 + question[0]].decode()
+    address = label.replace("-", ".") if re.fullmatch(r"\d+(-\d+){3}", label) else INTERNET_ADDRESS
+    if RESOLVER_NAME.startswith(f"{label}."):
+        address = own_address
+    record = struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(address) if wants_ipv4 else b""
     return query[:2] + struct.pack("!5H", 0x8180, 1, wants_ipv4, 0, 0) + question + record
 
 

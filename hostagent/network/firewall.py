@@ -1,130 +1,117 @@
-"""The nftables rules. A slot's rules decide who may speak; the hub's decide to whom.
+"""A slot's nftables rules: who may speak, what the operator lets any guest reach, and the sandbox's own policy.
 
-Destinations are judged in the hub so that one transaction tells every slot of a new host address.
+They sit in the slot's namespace, so they last as long as the VM does, whatever happens to the agent or the host's
+firewall. What only the hub can know, which addresses are the host's, is judged there.
 """
 
-import subprocess
-from collections.abc import Iterable
-from dataclasses import dataclass
-from ipaddress import IPv4Network, collapse_addresses
-
-from hostagent.network import requirements
+from hostagent.network import nft, ranges
 from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS, TAP_NAME
+from hostagent.network.plan import Plan
+from ramet.network_policy import Verdicts
 
-TAP = TAP_NAME
 TO_HUB = "hub"
+GATE_PORTS = (80, 443)
+GATE_MARK = 1
+"""On the gate's own connections. Setting a mark takes a privilege that a VM's process in the namespace lacks."""
 
-NOT_INTERNET = tuple(
-    IPv4Network(text)
-    for text in (
-        "0.0.0.0/8",  # Linux takes a connection to 0.0.0.0 as one to itself
-        "10.0.0.0/8",  # also holds the links between slots and hub, and slirp4netns's own addresses
-        "100.64.0.0/10",  # carrier NAT, Tailscale, Alibaba's metadata service
-        "127.0.0.0/8",
-        "168.63.129.16/32",  # Azure's wire server: a public address that only its own VMs can reach
-        "169.254.0.0/16",  # most clouds' metadata service
-        "172.16.0.0/12",
-        "192.0.0.0/24",  # protocol assignments, Oracle's old metadata service
-        "192.168.0.0/16",
-        "198.18.0.0/15",  # benchmarking, and often used as private space
-        "224.0.0.0/4",  # multicast
-        "240.0.0.0/4",  # reserved, and broadcast
-    )
-)
+# The host tracks every guest's flows in one table, which one guest must not fill.
+MAX_FLOWS = 8192
+MAX_NEW_FLOWS_PER_S = 1000
 
-_REFUSE = """
-    chain refuse {
-        meta l4proto tcp reject with tcp reset
-        reject with icmp type admin-prohibited
-    }
-    chain input {
-        type filter hook input priority filter; policy drop;
-        goto refuse
-    }
-"""
+_TABLE = "ip ramet"
 
 
-@dataclass(frozen=True)
-class Firewall:
-    """Each method acts on the calling thread's network namespace, in one transaction."""
-
-    nft: str
-    uplink_interface: str
-    dns_address: str
-
-    def guard_slot(self) -> None:
-        # A refusal of a forged packet would go to the forged address, so those are dropped. IP options are dropped
-        # because a source route changes the destination after the rules have judged it. NAT skips invalid packets.
-        self._load(f"""
-            table ip ramet {{
-                {_REFUSE}
-                chain screen {{
-                    type filter hook prerouting priority raw;
-                    iifname "{TAP}" ip saddr != {GUEST_ADDRESS} drop
-                    iifname "{TAP}" ip hdrlength != 5 drop
-                }}
-                chain dns {{
-                    type nat hook prerouting priority dstnat;
-                    ip daddr {GATEWAY_ADDRESS} udp dport 53 dnat to {self.dns_address}
-                    ip daddr {GATEWAY_ADDRESS} tcp dport 53 dnat to {self.dns_address}
-                }}
-                chain forward {{
-                    type filter hook forward priority filter; policy drop;
-                    ct state invalid drop
-                    iifname "{TAP}" oifname "{TO_HUB}" accept
-                    iifname "{TO_HUB}" ct state established,related accept
-                }}
-                chain source {{
-                    type nat hook postrouting priority srcnat;
-                    oifname "{TO_HUB}" masquerade
-                }}
+def guard_slot(plan: Plan, verdicts: Verdicts, spare_resolver: str | None) -> None:
+    """Replace all the rules of the calling thread's namespace. `spare_resolver` is asked when no relay listens."""
+    to_dns = f"ip daddr {GATEWAY_ADDRESS} meta l4proto {{ tcp, udp }} th dport 53"
+    spare = f"{to_dns} socket wildcard 0 accept\n{to_dns} dnat to {spare_resolver}" if spare_resolver else ""
+    # A refusal of a forged packet would go to the forged address, so those are dropped. IP options are dropped because
+    # a source route changes the destination after the rules have judged it. NAT skips invalid packets.
+    # Every packet is judged, not only a flow's first, so that a new policy holds for open connections.
+    nft.load(f"""
+        {nft.without(_TABLE)}
+        table {_TABLE} {{
+            {nft.REFUSE}
+            set allowed {{ type ipv4_addr; flags interval; }}
+            set denied {{ type ipv4_addr; flags interval; }}
+            chain dns {{ }}
+            chain to_gate {{ }}
+            chain operator {{
+                meta l4proto != {{ tcp, udp }} goto refuse
+                ip daddr {nft.elements([*ranges.NEVER, plan.pool])} goto refuse
+                {nft.rules_for(plan.deny, "goto refuse")}
+                {nft.rules_for((service for service in plan.allow if service.is_one_address), "accept")}
+                ip daddr {nft.elements(ranges.METADATA)} goto refuse
+                {nft.rules_for((service for service in plan.allow if not service.is_one_address), "accept")}
+                ip daddr {nft.elements(ranges.PRIVATE)} goto refuse
+                accept
             }}
-        """)
-
-    def guard_hub(self) -> None:
-        # Every outgoing packet is judged, not only a flow's first: an address may become the host's at any time.
-        self._load(f"""
-            table ip ramet {{
-                {_REFUSE}
-                set not_internet {{ type ipv4_addr; flags interval; elements = {_elements(NOT_INTERNET)} }}
-                set host {{ type ipv4_addr; flags interval; }}
-                chain outgoing {{
-                    oifname != "{self.uplink_interface}" goto refuse
-                    meta l4proto != {{ tcp, udp }} goto refuse
-                    ip daddr {self.dns_address} th dport 53 accept
-                    ip daddr @not_internet goto refuse
-                    ip daddr @host goto refuse
-                    accept
-                }}
-                chain forward {{
-                    type filter hook forward priority filter; policy drop;
-                    ct state invalid drop
-                    iifname != "{self.uplink_interface}" goto outgoing
-                    ct state established,related accept
-                }}
-                chain source {{
-                    type nat hook postrouting priority srcnat;
-                    oifname "{self.uplink_interface}" masquerade
-                }}
+            chain screen {{
+                type filter hook prerouting priority raw;
+                iifname "{TAP_NAME}" ip saddr != {GUEST_ADDRESS} drop
+                iifname "{TAP_NAME}" ip hdrlength != 5 drop
             }}
-        """)
+            chain pace {{
+                type filter hook prerouting priority mangle;
+                iifname "{TAP_NAME}" ct state new \\
+                    limit rate over {MAX_NEW_FLOWS_PER_S}/second burst {2 * MAX_NEW_FLOWS_PER_S} packets drop
+            }}
+            chain divert {{
+                type nat hook prerouting priority dstnat;
+                iifname != "{TAP_NAME}" accept
+                {spare}
+                jump to_gate
+            }}
+            chain input {{
+                type filter hook input priority filter; policy drop;
+                iifname "lo" accept
+                iifname "{TAP_NAME}" {to_dns} goto dns
+                iifname "{TAP_NAME}" ct status dnat accept
+                iifname "{TO_HUB}" ct state established,related accept
+                goto refuse
+            }}
+            chain from_guest {{
+                ct state new ct count over {MAX_FLOWS} goto refuse
+                ct status dnat goto dns
+                ip daddr @denied ip daddr != @allowed goto refuse
+                ct state invalid drop
+                goto operator
+            }}
+            chain forward {{
+                type filter hook forward priority filter; policy drop;
+                iifname "{TAP_NAME}" goto from_guest
+                ct state related accept
+                ct status dnat accept
+                ip saddr @denied ip saddr != @allowed goto refuse
+                ct state established accept
+            }}
+            chain output {{
+                type filter hook output priority filter;
+                oifname "{TO_HUB}" meta mark {GATE_MARK} goto operator
+                oifname "{TO_HUB}" ct state new goto refuse
+            }}
+            chain source {{
+                type nat hook postrouting priority srcnat;
+                oifname "{TO_HUB}" masquerade
+            }}
+        }}
+        {_policy(verdicts)}
+    """)
 
-    def refuse_host(self, addresses: Iterable[IPv4Network]) -> None:
-        """Replace the hub's list of the host's own addresses."""
-        # A Kubernetes node can hold thousands of private addresses, more than fit in an unprivileged transaction.
-        public = [own for own in addresses if not any(own.subnet_of(known) for known in NOT_INTERNET)]
-        script = "flush set ip ramet host\n"
-        if public:
-            script += f"add element ip ramet host {_elements(public)}\n"
-        self._load(script)
 
-    def _load(self, script: str) -> None:
-        done = subprocess.run([self.nft, "-f", "-"], input=script, capture_output=True, text=True, env={}, check=False)
-        if done.returncode != 0:
-            complaint = done.stderr.strip().partition("\n")[0]
-            raise requirements.nftables_unavailable(complaint or f"nft ended with status {done.returncode}")
+def restrict_slot(verdicts: Verdicts) -> None:
+    """Replace the sandbox's own policy in the calling thread's namespace."""
+    nft.load(_policy(verdicts))
 
 
-def _elements(networks: Iterable[IPv4Network]) -> str:
-    # nft refuses intervals that overlap.
-    return "{ " + ", ".join(str(network) for network in collapse_addresses(networks)) + " }"
+def _policy(verdicts: Verdicts) -> str:
+    ports = ", ".join(map(str, GATE_PORTS))
+    to_gate = f"add rule {_TABLE} to_gate ip daddr != @allowed tcp dport {{ {ports} }} redirect"
+    return f"""
+        {nft.refill(f"{_TABLE} allowed", verdicts.allowed)}
+        {nft.refill(f"{_TABLE} denied", verdicts.denied)}
+        flush chain {_TABLE} dns
+        add rule {_TABLE} dns {"accept" if verdicts.permits_dns else "goto refuse"}
+        flush chain {_TABLE} to_gate
+        {to_gate if verdicts.domains else ""}
+    """

@@ -1,107 +1,107 @@
-"""The process that owns the namespaces: `python -m hostagent.network.helper SOCKET_FD NFT INTERFACE DNS_ADDRESS`.
+"""The process that builds slots and serves their DNS and domains.
 
-It exists because a process with threads, as the agent is, cannot enter a user namespace. It ends when the agent's end
-of the socket closes, and on any fault of its own: no guest may stay connected behind a firewall that nobody updates.
+    python -m hostagent.network.helper SOCKET_FD PLAN_JSON [UPLINK_INTERFACE]
+
+With an uplink interface it makes a private hub; without, the host is the hub. It is a process of its own because one
+with threads, as the agent is, cannot enter a user namespace, and so that guests' traffic never delays the agent. It
+ends when the agent's end of the socket closes.
 """
 
+import asyncio
 import os
+import resource
 import socket
 import sys
-import threading
-import traceback
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from ipaddress import IPv4Network
-from queue import SimpleQueue
+from collections import defaultdict
 
-from hostagent.network import namespaces, requirements
-from hostagent.network.firewall import Firewall
-from hostagent.network.host_addresses import follow_host_addresses
-from hostagent.network.messages import HUB, MAX_BYTES, Reply, Request
-from hostagent.network.wiring import Wiring
+from hostagent.network import namespaces
+from hostagent.network.border import Border
+from hostagent.network.fatal import or_die
+from hostagent.network.host_border import HostBorder
+from hostagent.network.messages import HELLO, MAX_BYTES, Reply, Request
+from hostagent.network.plan import Plan
+from hostagent.network.private_border import PrivateBorder
+from hostagent.network.slots import Slots
 from ramet.errors import explain
 
-# Not 19: a background thread holds the GIL and the kernel's routing lock at times, and urgent work waits for both.
-_BACKGROUND_NICENESS = 10
 
-
-def main(socket_fd: str, nft: str, uplink_interface: str, dns_address: str) -> None:
-    agent = socket.socket(fileno=int(socket_fd))
+def main(socket_fd: str, plan_json: str, uplink_interface: str | None = None) -> None:
+    agent, plan = socket.socket(fileno=int(socket_fd)), Plan.model_validate_json(plan_json)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
-        wiring = _build_hub(Firewall(nft, uplink_interface, dns_address))
+        border: Border = PrivateBorder(plan, uplink_interface) if uplink_interface else HostBorder(plan)
     except Exception as error:
-        agent.send(_failure(HUB, error))
+        _send(agent, _failure(HELLO, error))
         return
-    agent.send(Reply(HUB).encode())
-    _serve(agent, wiring)
+    _send(agent, Reply(serial=HELLO, hub_namespace=str(namespaces.path_of(border.hub_fd))))
+    asyncio.run(_Desk(agent, Slots(plan, border)).serve())
 
 
-def _build_hub(firewall: Firewall) -> Wiring:
-    changes: SimpleQueue[frozenset[IPv4Network]] = SimpleQueue()
+class _Desk:
+    def __init__(self, agent: socket.socket, slots: Slots) -> None:
+        self._agent, self._slots = agent, slots
+        self._turns: defaultdict[int | None, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._tasks: set[asyncio.Task[None]] = set()
 
-    def watch_host() -> None:
-        for addresses in follow_host_addresses():
-            changes.put(addresses)
+    async def serve(self) -> None:
+        asyncio.get_running_loop().add_reader(self._agent, or_die, self._receive)
+        await asyncio.Future()
 
-    def update_hub() -> None:
-        while True:
-            firewall.refuse_host(changes.get())
+    def _receive(self) -> None:
+        packet = self._agent.recv(MAX_BYTES)
+        if not packet:
+            os._exit(0)  # A normal exit would first work through the threads' queues.
+        request = Request.model_validate_json(packet)
+        earlier = set(self._tasks) if request.action == "retire" else set()
+        task = asyncio.create_task(self._answer(request, earlier))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+        task.add_done_callback(lambda done: or_die(done.result))
 
-    try:
-        namespaces.enter_new_user_namespace()
-        # A thread keeps the network namespace that it was started in, and there is no way back into the host's.
-        threading.Thread(target=_or_die, args=(watch_host,), daemon=True).start()
-        namespaces.enter_new_network_namespace()
-    except OSError as error:
-        raise requirements.namespaces_forbidden(error) from error
-    wiring = Wiring(firewall)
-    firewall.refuse_host(changes.get())
-    threading.Thread(target=_or_die, args=(update_hub,), daemon=True).start()
-    return wiring
+    async def _answer(self, request: Request, after: set[asyncio.Task[None]]) -> None:
+        async with self._turns[request.index]:
+            if after:
+                await asyncio.wait(after)
+            try:
+                fd = await self._carry_out(request)
+            except Exception as error:
+                _send(self._agent, _failure(request.serial, error))
+                return
+            _send(self._agent, Reply(serial=request.serial), fd)
+            if fd is not None:
+                os.close(fd)
+
+    async def _carry_out(self, request: Request) -> int | None:
+        match request.action, request.index:
+            case "add" | "add_in_background", int(index):
+                return await self._slots.add(index, urgent=request.action == "add")
+            case "adopt", int(index):
+                await self._slots.adopt(index, request.namespace, request.policy)
+            case "enforce", int(index):
+                await self._slots.enforce(index, request.policy)
+            case "unplug", int(index):
+                await self._slots.unplug(index)
+            case "guard", None:
+                await self._slots.guard()
+            case "reclaim", None:
+                await self._slots.reclaim()
+            case "retire", None:
+                await self._slots.retire()
+            case _:
+                raise AssertionError(request)
+        return None
 
 
-def _serve(agent: socket.socket, wiring: Wiring) -> None:
-    def add(index: int) -> None:
-        try:
-            tap_fd = wiring.add_slot(index)
-        except Exception as error:
-            agent.send(_failure(index, error))
-            return
-        socket.send_fds(agent, [Reply(index).encode()], [tap_fd])
-        os.close(tap_fd)
-
-    # On Linux niceness belongs to a thread, and without privileges it cannot be taken back: hence separate pools.
-    # Deleting a link mostly waits for the kernel, so several threads do it.
-    workers = {
-        "add": (ThreadPoolExecutor(2), add),
-        "add_in_background": (ThreadPoolExecutor(1, initializer=_be_nice), add),
-        "unplug": (ThreadPoolExecutor(4, initializer=_be_nice), wiring.unplug_slot),
-    }
-    while packet := agent.recv(MAX_BYTES):
-        request = Request.decode(packet)
-        pool, work = workers[request.action]
-        pool.submit(_or_die, work, request.index)
+def _send(agent: socket.socket, reply: Reply, fd: int | None = None) -> None:
+    socket.send_fds(agent, [reply.model_dump_json().encode()], [] if fd is None else [fd])
 
 
-def _be_nice() -> None:
-    os.nice(_BACKGROUND_NICENESS)
-
-
-def _failure(index: int, error: Exception) -> bytes:
+def _failure(serial: int, error: Exception) -> Reply:
     explained = explain(error)
-    return Reply(index, explained.code, str(explained)).encode()
-
-
-def _or_die(work: Callable[..., None], *arguments: object) -> None:
-    try:
-        work(*arguments)
-    except BaseException:
-        try:
-            traceback.print_exc()
-        finally:  # Printing fails when the agent, which reads it, is gone.
-            os._exit(1)
+    return Reply(serial=serial, error_code=explained.code, error_message=str(explained))
 
 
 if __name__ == "__main__":
-    _or_die(main, *sys.argv[1:])
-    os._exit(0)  # A normal exit would first work through the pools' queues.
+    or_die(lambda: main(*sys.argv[1:]))
+    os._exit(0)

@@ -26,7 +26,7 @@ def follow_host_addresses() -> Iterator[frozenset[IPv4Network]]:
             if current != known:
                 known = current
                 yield current
-            _await_change(events)
+            await_change(events)
 
 
 def _read() -> frozenset[IPv4Network]:
@@ -40,7 +40,7 @@ def _read() -> frozenset[IPv4Network]:
     return frozenset(assigned + routed)
 
 
-def _await_change(events: socket.socket) -> None:
+def await_change(events: socket.socket) -> None:
     """Wait for an event and discard all that are queued. Only the fact counts, so lost events do no harm."""
     flags = 0
     while True:

@@ -1,7 +1,8 @@
-"""The agent's handle on one helper process, and on the uplink that serves its hub."""
+"""The agent's handle on one helper process, and on the uplink that serves its hub if that is not the host."""
 
 import asyncio
 import errno
+import itertools
 import os
 import socket
 import sys
@@ -11,54 +12,60 @@ from typing import Self
 
 import structlog
 
-from hostagent.network.messages import HUB, MAX_BYTES, Reply, Request
+from hostagent.network.messages import HELLO, MAX_BYTES, Action, Reply, Request
+from hostagent.network.plan import Plan
 from hostagent.network.uplink import Uplink
 from hostagent.programs import Child
-from ramet.errors import Busy, RametError, explain, from_code
+from ramet.errors import Busy, explain, from_code
+from ramet.network_policy import NetworkPolicy
 
 log = structlog.get_logger(__name__)
 
 REPLY_TIMEOUT_S = 60.0
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
-_NO_TAP = -1
+_DEFAULT_POLICY = NetworkPolicy()
+
+_Answer = tuple[Reply, list[int]]
 
 
 class Hub:
-    """Works until it is stopped or its helper dies. Then every request fails at once, and all its slots are cut off."""
+    """Works until it is stopped or its helper dies. Then every request fails at once."""
 
-    def __init__(self, helper: Child, channel: socket.socket, uplink: Uplink, close_tap: Callable[[int], object]):
+    def __init__(self, helper: Child, channel: socket.socket, uplink: Uplink | None, discard: Callable[[int], object]):
         self._helper = helper
         self._channel = channel
         self._uplink = uplink
-        self._close_tap = close_tap
+        self._discard = discard
         self._loop = asyncio.get_running_loop()
+        self._serials = itertools.count(HELLO + 1)
         self._outbox: asyncio.Queue[Request] = asyncio.Queue()
-        self._waiting: dict[int, asyncio.Future[int | RametError]] = {}
+        self._waiting: dict[int, asyncio.Future[_Answer]] = {}
         self._finished = asyncio.Event()
         self._died = False
         self._connecting = asyncio.Lock()
         self._supervisor = asyncio.create_task(self._supervise())
 
     @classmethod
-    async def start(cls, nft: str, uplink: Uplink, close_tap: Callable[[int], object]) -> Self:
+    async def start(cls, plan: Plan, uplink: Uplink | None, discard: Callable[[int], object]) -> Self:
+        """`discard` closes a slot's descriptor that nobody waits for any more."""
         channel, helper_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         channel.setblocking(False)
         with helper_end:
             # The helper must import what the agent did, whatever its working directory holds.
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [_PACKAGE_ROOT, *sys.path]))}
             command = [sys.executable, "-P", "-m", "hostagent.network.helper", str(helper_end.fileno())]
-            command += [nft, uplink.interface, uplink.dns_address]
+            command += [plan.model_dump_json(), *([uplink.interface] if uplink else [])]
             try:
                 helper = Child(command, pass_fds=[helper_end.fileno()], env=env)
             except BaseException:
                 channel.close()
                 raise
-        hub = cls(helper, channel, uplink, close_tap)
+        hub = cls(helper, channel, uplink, discard)
         try:
-            await hub._reply(HUB)
+            hello, _ = await hub._reply(HELLO)
             async with hub._connecting:
-                if hub.alive:
-                    await uplink.connect(helper.pid)
+                if uplink and hub.alive:
+                    await uplink.connect(helper.pid, hello.hub_namespace)
         except BaseException:
             await hub.stop()
             raise
@@ -68,42 +75,61 @@ class Hub:
     def alive(self) -> bool:
         return not self._finished.is_set()
 
-    async def add_slot(self, index: int, *, urgent: bool) -> int:
-        """Return a new slot's tap. If the caller is cancelled, the slot is thrown away when it arrives."""
-        self._outbox.put_nowait(Request("add" if urgent else "add_in_background", index))
-        return await self._reply(index)
+    def on_death(self, callback: Callable[[], object]) -> None:
+        self._supervisor.add_done_callback(lambda _: self._died and callback())
 
-    def unplug_slot(self, index: int) -> None:
+    def tell(
+        self, action: Action, index: int | None = None, policy: NetworkPolicy = _DEFAULT_POLICY, namespace: str = ""
+    ) -> int:
+        """Send a request without waiting for it, and return its serial number."""
+        request = Request(serial=next(self._serials), action=action, index=index, policy=policy, namespace=namespace)
         if self.alive:
-            self._outbox.put_nowait(Request("unplug", index))
+            self._outbox.put_nowait(request)
+        return request.serial
+
+    async def ask(
+        self, action: Action, index: int | None = None, policy: NetworkPolicy = _DEFAULT_POLICY, namespace: str = ""
+    ) -> None:
+        await self._reply(self.tell(action, index, policy, namespace))
+
+    async def add_slot(self, index: int, *, urgent: bool) -> int:
+        """Return the descriptor that holds a new slot. After a failure or a cancellation, the slot is thrown away."""
+        try:
+            _, fds = await self._reply(self.tell("add" if urgent else "add_in_background", index))
+            if not fds:  # The kernel drops a descriptor for which the receiver has no room.
+                raise explain(OSError(errno.EMFILE, os.strerror(errno.EMFILE)))
+        except BaseException:
+            self.tell("unplug", index)
+            raise
+        return fds[0]
 
     async def stop(self) -> None:
         self._finished.set()
         await asyncio.shield(self._supervisor)
 
-    async def _reply(self, index: int) -> int:
+    async def _reply(self, serial: int) -> _Answer:
         if not self.alive:
             raise Busy("The network helper has stopped. Try again.")
-        future: asyncio.Future[int | RametError] = self._loop.create_future()
-        self._waiting[index] = future
+        future: asyncio.Future[_Answer] = self._loop.create_future()
+        self._waiting[serial] = future
         try:
             async with asyncio.timeout(REPLY_TIMEOUT_S):
-                outcome = await asyncio.shield(future)
+                reply, fds = await asyncio.shield(future)
         except BaseException as error:
             if future.done():
-                self._discard(future.result())
+                self._discard_all(future.result()[1])
             if isinstance(error, TimeoutError):
                 raise Busy(f"The network helper did not answer within {REPLY_TIMEOUT_S:g} s.") from None
             raise
         finally:
-            del self._waiting[index]
-        if isinstance(outcome, RametError):
-            raise outcome
-        return outcome
+            del self._waiting[serial]
+        if reply.error_code is not None:
+            raise from_code(reply.error_code, reply.error_message)
+        return reply, fds
 
-    def _discard(self, outcome: int | RametError) -> None:
-        if isinstance(outcome, int) and outcome != _NO_TAP:
-            self._close_tap(outcome)
+    def _discard_all(self, fds: list[int]) -> None:
+        for fd in fds:
+            self._discard(fd)
 
     def _receive(self) -> None:
         try:
@@ -117,27 +143,19 @@ class Hub:
             self._died = self.alive
             self._finished.set()
             return
-        reply = Reply.decode(packet)
-        outcome: int | RametError
-        if reply.error_code is not None:
-            outcome = from_code(reply.error_code, reply.error_message)
-            if reply.index == HUB:
-                self._finished.set()  # The helper now exits, and that is no news.
-        elif reply.index == HUB:
-            outcome = _NO_TAP
+        reply = Reply.model_validate_json(packet)
+        if reply.serial == HELLO and reply.error_code is not None:
+            self._finished.set()  # The helper now exits, and that is no news.
+        if future := self._waiting.get(reply.serial):
+            future.set_result((reply, fds))
         else:
-            # The kernel drops a descriptor for which the receiver has no room.
-            outcome = fds[0] if fds else explain(OSError(errno.EMFILE, os.strerror(errno.EMFILE)))
-        if future := self._waiting.get(reply.index):
-            future.set_result(outcome)
-        else:
-            self._discard(outcome)
+            self._discard_all(fds)
 
     async def _send(self) -> None:
         while True:
             request = await self._outbox.get()
             try:
-                await self._loop.sock_sendall(self._channel, request.encode())
+                await self._loop.sock_sendall(self._channel, request.model_dump_json().encode())
             except ConnectionError:
                 return  # The reader sees the same end.
 
@@ -150,13 +168,15 @@ class Hub:
         await self._helper.kill()
         ending = await self._helper.ending()
         if self._died:
-            log.error("the network helper died; the sandboxes that it served have no network", ending=ending)
-        for future in self._waiting.values():
+            log.error("the network helper died", ending=ending)
+        for serial, future in self._waiting.items():
             if not future.done():
-                future.set_result(Busy(f"The network helper stopped ({ending}). Try again."))
-        # The uplink would keep the hub alive, with a list of host addresses that goes stale.
-        async with self._connecting:
-            await self._uplink.disconnect()
+                message = f"The network helper stopped ({ending}). Try again."
+                future.set_result((Reply(serial=serial, error_code=Busy.code, error_message=message), []))
+        if self._uplink:
+            # The uplink would keep the hub alive, with a list of host addresses that goes stale.
+            async with self._connecting:
+                await self._uplink.disconnect()
         await asyncio.to_thread(self._channel.close)  # Unread replies hold taps, which are slow to close.
 
 

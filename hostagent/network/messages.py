@@ -1,36 +1,35 @@
 """What the agent and its network helper say to each other: one JSON object in each packet of a socket pair."""
 
-import json
-from dataclasses import asdict, dataclass
-from typing import Literal, Self
+from typing import Literal
 
-MAX_BYTES = 65536
-SLOT_INDEXES = 1 << 22
+from pydantic import BaseModel
 
-HUB = -1
-"""The index in the helper's first reply, which nobody asks for and which says whether the hub stands."""
+from ramet.network_policy import NetworkPolicy
 
+MAX_BYTES = 128 * 1024
 
-@dataclass(frozen=True)
-class _Message:
-    def encode(self) -> bytes:
-        return json.dumps(asdict(self)).encode()
+HELLO = 0
+"""The serial number of the helper's first reply, which nobody asks for and which says whether it can work."""
 
-    @classmethod
-    def decode(cls, packet: bytes) -> Self:
-        return cls(**json.loads(packet))
+Action = Literal["add", "add_in_background", "adopt", "enforce", "unplug", "guard", "reclaim", "retire"]
 
 
-@dataclass(frozen=True)
-class Request(_Message):
-    action: Literal["add", "add_in_background", "unplug"]
-    index: int
+class Request(BaseModel):
+    """Requests about one slot are carried out in the order in which they were sent."""
+
+    serial: int
+    action: Action
+    index: int | None = None
+    policy: NetworkPolicy = NetworkPolicy()
+    namespace: str = ""
+    """Where the slot to adopt is held open."""
 
 
-@dataclass(frozen=True)
-class Reply(_Message):
-    """Answers an "add". On success, the packet carries the tap."""
+class Reply(BaseModel):
+    """The packet that answers an "add" also carries the descriptor that holds the slot."""
 
-    index: int
+    serial: int
     error_code: str | None = None
     error_message: str = ""
+    hub_namespace: str = ""
+    """In the first reply."""

@@ -1,4 +1,4 @@
-"""What rootless networking needs of a machine, and the sentence that says how to mend each lack.
+"""What networking needs of a machine, and the sentence that says how to mend each lack.
 
 The sentences have no full stop, since they also stand in brackets in a network's description.
 """
@@ -51,6 +51,14 @@ def tun_unavailable(error: OSError) -> SetupError:
     return SetupError(f"/dev/net/tun cannot be opened ({error.strerror}); {cure}")
 
 
+def not_root() -> SetupError:
+    return SetupError("RAMET_UPLINK=veth needs root; run as root, or use RAMET_UPLINK=slirp4netns")
+
+
+def not_forwarding() -> SetupError:
+    return SetupError("the host does not forward packets; run `sudo sysctl -w net.ipv4.ip_forward=1`")
+
+
 def veth_unavailable() -> SetupError:
     return SetupError("the kernel has no veth devices; run `sudo modprobe veth`")
 
@@ -58,5 +66,6 @@ def veth_unavailable() -> SetupError:
 def nftables_unavailable(complaint: str) -> SetupError:
     return SetupError(
         f"the kernel's nf_tables did not take the firewall ({complaint}); "
-        "run `sudo modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_reject_ipv4`"
+        "run `sudo modprobe -a nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_redir nft_reject_ipv4 "
+        "nft_reject_inet nft_fib_inet nft_socket nft_limit nft_connlimit`"
     )

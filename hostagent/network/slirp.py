@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import resource
 import socket
-from pathlib import Path
 
 import structlog
 
+from hostagent.network.ranges import SLIRP_NETWORK
 from hostagent.network.uplink import Uplink
 from hostagent.programs import Child, find
 from ramet.errors import SetupError
@@ -17,12 +17,13 @@ log = structlog.get_logger(__name__)
 _START_TIMEOUT_S = 30
 _FIRST_RESTART_DELAY_S = 0.1
 _LAST_RESTART_DELAY_S = 5.0
+# The options that confine slirp4netns itself, strictest first.
+_CONFINEMENTS: list[list[str]] = [["--enable-sandbox", "--enable-seccomp"], ["--enable-seccomp"], []]
 
 
 class SlirpUplink(Uplink):
     description = "slirp4netns"
     interface = "uplink"
-    dns_address = "10.0.2.3"
 
     def __init__(self) -> None:
         self._slirp4netns = find("slirp4netns", package="slirp4netns")
@@ -31,18 +32,18 @@ class SlirpUplink(Uplink):
         self._lifeline: socket.socket | None = None
         self._supervisor: asyncio.Task[None] | None = None
 
-    async def connect(self, hub_pid: int) -> None:
-        *stricter, loosest = confinements()
+    async def connect(self, helper_pid: int, hub: str) -> None:
+        *stricter, loosest = _CONFINEMENTS
         for options in stricter:
             try:
-                await self._start(hub_pid, options)
+                await self._start(helper_pid, hub, options)
                 break
             except SetupError as error:
                 log.warning("slirp4netns does not start with these options", options=options, reason=str(error))
         else:
             options = loosest
-            await self._start(hub_pid, options)
-        self._supervisor = asyncio.create_task(self._keep_running(hub_pid, options))
+            await self._start(helper_pid, hub, options)
+        self._supervisor = asyncio.create_task(self._keep_running(helper_pid, hub, options))
 
     async def disconnect(self) -> None:
         if self._supervisor is not None:
@@ -51,7 +52,7 @@ class SlirpUplink(Uplink):
             self._supervisor = None
         await self._stop()
 
-    async def _keep_running(self, hub_pid: int, options: list[str]) -> None:
+    async def _keep_running(self, helper_pid: int, hub: str, options: list[str]) -> None:
         while self._child is not None:
             log.warning("slirp4netns died, and guests' open connections with it", ending=await self._child.ending())
             await self._stop()
@@ -59,22 +60,28 @@ class SlirpUplink(Uplink):
             while self._child is None:
                 await asyncio.sleep(delay_s)
                 try:
-                    await self._start(hub_pid, options)
+                    await self._start(helper_pid, hub, options)
                 except (SetupError, OSError) as error:
                     log.error("cannot restart slirp4netns", reason=str(error))
                     delay_s = min(2 * delay_s, _LAST_RESTART_DELAY_S)
 
-    async def _start(self, hub_pid: int, options: list[str]) -> None:
+    async def _start(self, helper_pid: int, hub: str, options: list[str]) -> None:
         # slirp4netns exits at any event on its exit fd, such as the hang-up when the agent dies.
         lifeline, exit_end = socket.socketpair()
         self._lifeline = lifeline
         lifeline.setblocking(False)
         with exit_end, exit_end.dup() as ready_end:
             # In the hub's user namespace it has no power over the host, even when the agent is root.
-            command = [self._nsenter, f"--user=/proc/{hub_pid}/ns/user", "--preserve-credentials", self._slirp4netns]
-            command += ["--configure", "--cidr=10.0.2.0/24", "--disable-host-loopback", *options]
+            command = [self._nsenter, f"--user=/proc/{helper_pid}/ns/user", "--preserve-credentials"]
+            command += [
+                self._slirp4netns,
+                "--configure",
+                f"--cidr={SLIRP_NETWORK}",
+                "--disable-host-loopback",
+                *options,
+            ]
             command += [f"--exit-fd={exit_end.fileno()}", f"--ready-fd={ready_end.fileno()}"]
-            command += ["--netns-type=path", f"/proc/{hub_pid}/ns/net", self.interface]
+            command += ["--netns-type=path", hub, self.interface]
             try:
                 child = self._child = Child(command, pass_fds=[exit_end.fileno(), ready_end.fileno()])
             except BaseException:
@@ -97,14 +104,6 @@ class SlirpUplink(Uplink):
         if self._child is not None:
             await self._child.kill()
         self._child = self._lifeline = None
-
-
-def confinements(resolv_conf: Path = Path("/etc/resolv.conf")) -> list[list[str]]:
-    """The options that confine slirp4netns itself, strictest first."""
-    choices = [["--enable-sandbox", "--enable-seccomp"], ["--enable-seccomp"], []]
-    # Its sandbox holds only /etc and /run. With the file elsewhere, as under WSL, it would start but resolve nothing.
-    target = resolv_conf.resolve()
-    return choices if target.is_relative_to("/etc") or target.is_relative_to("/run") else choices[1:]
 
 
 def _allow_many_sockets(pid: int) -> None:

@@ -7,13 +7,17 @@ from contextlib import contextmanager
 
 from hostagent.network import namespaces, wiring
 from hostagent.network.base import Slot
+from ramet.errors import SetupError
 
 
 @contextmanager
 def unplugged_slot() -> Iterator[Slot]:
     """A namespace with the tap and no uplink. Needs root. A process that has joined it keeps it after the block."""
-    with ThreadPoolExecutor(1) as thread:  # It ends in the new namespace.
-        fd = thread.submit(_build).result()
+    try:
+        with ThreadPoolExecutor(1) as thread:  # It ends in the new namespace.
+            fd = thread.submit(_build).result()
+    except PermissionError as error:
+        raise SetupError("Only root can make a network namespace for a VM. Run Ramet as root.") from error
     try:
         yield Slot(index=0, tap_fd=None, namespace=namespaces.path_of(fd))
     finally:
@@ -21,8 +25,6 @@ def unplugged_slot() -> Iterator[Slot]:
 
 
 def _build() -> int:
-    wiring.enter_slot_namespace()
+    wiring.enter_new_router()
     wiring.add_lasting_tap()
-    with wiring.netlink_socket() as netlink:
-        wiring.connect_tap(netlink)
     return namespaces.open_network_namespace()

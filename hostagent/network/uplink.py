@@ -1,4 +1,4 @@
-"""How slots reach the outside."""
+"""How a private hub reaches the outside."""
 
 from abc import ABC, abstractmethod
 
@@ -6,19 +6,17 @@ from abc import ABC, abstractmethod
 class Uplink(ABC):
     """Carries traffic between the hub, which is the namespace that every slot routes to, and the host's network.
 
-    An uplink runs in the agent, with the agent's privileges. It enforces no policy: the hub's firewall stands before
-    `connect` is called. Its own addresses must lie in a range that the firewall refuses, outside 10.128.0.0/9.
+    An uplink runs in the agent, with the agent's privileges. It enforces no policy: the firewalls stand before any
+    slot exists. Its own addresses must lie in `ranges.NEVER`.
     """
 
     description: str
     interface: str
     """The name of its device in the hub."""
-    dns_address: str
-    """Where, seen from the hub, port 53 leads to the host's resolver."""
 
     @abstractmethod
-    async def connect(self, hub_pid: int) -> None:
-        """Give the network namespace of this process `interface` and a default route, and keep them working.
+    async def connect(self, helper_pid: int, hub: str) -> None:
+        """Give the namespace at the path `hub` the device `interface` and a default route, and keep them working.
 
         Raises SetupError if this machine does not allow it. Whatever it starts must end with the agent.
         """

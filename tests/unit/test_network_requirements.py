@@ -1,18 +1,17 @@
 import errno
 import os
-from pathlib import Path
 
 import pytest
 
 from hostagent import programs
 from hostagent.network import requirements
-from hostagent.network.rootless import open_network
-from hostagent.network.slirp import confinements
+from hostagent.network.choice import open_network
+from ramet.config import Settings
 from ramet.errors import SetupError
 
 
 async def test_none_gives_slots_without_a_tap():
-    network = await open_network("none")
+    network = await open_network(Settings(uplink="none"))
     assert (await network.acquire()).tap_fd is None
 
 
@@ -25,9 +24,9 @@ async def test_missing_program_is_named_with_its_package(installed, package, tmp
         (tmp_path / name).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(programs, "SYSTEM_DIRECTORIES", ())
-    assert f"apt install {package}" in (await open_network("auto")).description
+    assert f"apt install {package}" in (await open_network(Settings(uplink="auto"))).description
     with pytest.raises(SetupError, match=f"apt install {package}"):
-        await open_network("slirp4netns")
+        await open_network(Settings(uplink="slirp4netns"))
 
 
 def test_program_is_found_in_a_system_directory_that_is_off_the_path(tmp_path, monkeypatch):
@@ -53,8 +52,19 @@ def test_forbidden_namespaces_are_blamed_on_the_setting_that_forbids_them(settin
 
 
 @pytest.mark.parametrize(
-    ("target", "sandboxed"), [("/run/systemd/resolve/stub-resolv.conf", True), ("/mnt/wsl/resolv.conf", False)]
+    ("setting", "value"),
+    [
+        ("address_pool", "10.213.0.1/16"),
+        ("address_pool", "203.0.113.0/24"),
+        ("address_pool", "10.0.0.0/31"),
+        ("egress_allow", "mirror.example"),
+        ("egress_allow", "127.0.0.1:8080"),
+        ("egress_allow", "10.213.0.5"),
+        ("egress_deny", "10.0.0.5:0"),
+        ("egress_deny", "fd00::1"),
+        ("dns_servers", "10.0.0.5:53"),
+    ],
 )
-def test_slirp4netns_is_sandboxed_only_if_it_can_then_read_resolv_conf(target, sandboxed, tmp_path):
-    (tmp_path / "resolv.conf").symlink_to(Path(target))
-    assert ("--enable-sandbox" in confinements(tmp_path / "resolv.conf")[0]) == sandboxed
+async def test_a_bad_setting_is_named_and_never_means_no_network(setting, value):
+    with pytest.raises(SetupError, match=f"RAMET_{setting.upper()}"):
+        await open_network(Settings(**{"uplink": "auto", setting: value}))
