@@ -1,0 +1,36 @@
+---
+- name: Look for this version
+  ansible.builtin.stat:
+    path: "{{ firecracker_directory }}"
+  register: firecracker_installed
+  changed_when: ansible_check_mode and not firecracker_installed.stat.exists
+
+- name: Install it
+  when: not firecracker_installed.stat.exists and not ansible_check_mode
+  block:
+    - name: Get the release
+      ansible.builtin.include_role:
+        name: artifact
+      vars:
+        artifact_name: "{{ firecracker_archive }}"
+        artifact_release_url: "{{ firecracker_release_url }}"
+        artifact_sha256: "{{ firecracker_sha256 }}"
+
+    # The version's directory appears by a rename, so neither the agent nor a later run sees half of it.
+    - name: Unpack Firecracker and the jailer
+      ansible.builtin.shell:
+        cmd: |
+          set -eu
+          umask 022
+          draft=/opt/ramet/firecracker.partial
+          rm -rf "$draft"
+          mkdir -p "$draft" /opt/ramet/firecracker
+          for program in firecracker jailer; do
+              tar --extract --to-stdout --file /var/cache/ramet-onboarding/{{ firecracker_archive | quote }} \
+                  release-{{ firecracker_build | quote }}/"$program"-{{ firecracker_build | quote }} >"$draft/$program"
+              chmod 755 "$draft/$program"
+              "$draft/$program" --version
+          done
+          sync --file-system "$draft"
+          mv "$draft" {{ firecracker_directory | quote }}
+        creates: "{{ firecracker_directory }}"

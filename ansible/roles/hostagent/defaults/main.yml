@@ -1,0 +1,3 @@
+---
+hostagent_settings: {}
+hostagent_start_timeout_s: 1800

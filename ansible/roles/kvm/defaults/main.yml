@@ -1,0 +1,3 @@
+---
+kvm_min_timer_period_us: 500
+kvm_sysctls: {}

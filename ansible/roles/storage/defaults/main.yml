@@ -1,0 +1,3 @@
+---
+storage_device: ""
+storage_erase: ""

@@ -1,0 +1,19 @@
+---
+- name: Provide the data volume
+  when: storage_device != ''
+  block:
+    - name: Format the disk unless it has Ramet's volume
+      ramet_volume:
+        path: "{{ ramet_data_dir }}"
+        device: "{{ storage_device }}"
+        erase: "{{ storage_erase }}"
+      register: storage_volume
+
+    # By UUID, since a guest can give its own disk any label. With nofail a host still boots if the disk is lost.
+    - name: Mount it now and at every boot
+      ansible.posix.mount:
+        src: UUID={{ storage_volume.uuid or 'not-yet-formatted' }}
+        path: "{{ ramet_data_dir }}"
+        fstype: xfs
+        opts: prjquota,noatime,nosuid,nofail
+        state: mounted
