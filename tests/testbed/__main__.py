@@ -6,8 +6,9 @@ import sys
 
 from ramet.errors import RametError
 from ramet.progress import step
-from tests.testbed import image, workbench
+from tests.testbed import image, inventory, workbench
 from tests.testbed.machine import Machine
+from tests.testbed.playbook import Playbook
 
 
 def up(machine: Machine, options: argparse.Namespace) -> None:
@@ -22,6 +23,13 @@ def up(machine: Machine, options: argparse.Namespace) -> None:
             workbench.prepare_by_hand(machine)
             workbench.sync(machine)
     print(f"ssh -F {machine.ssh_config} {machine.name}")
+
+
+def onboard(machine: Machine, options: argparse.Namespace) -> None:
+    playbook = Playbook(machine, **inventory.variables())
+    print(f"To follow it: tail -f {playbook.log}", flush=True)
+    if (run := playbook.run(*options.arguments)).status != 0:
+        sys.exit(run.output[-6000:])
 
 
 def ssh(machine: Machine, options: argparse.Namespace) -> None:
@@ -52,6 +60,8 @@ def main() -> None:
     boot.add_argument("--memory", type=int, default=6144, metavar="MIB")
     command("ssh", ssh, "run a command, or a shell, as root").add_argument("command", nargs=argparse.REMAINDER)
     command("sync", sync, "copy the work tree in, then run a command").add_argument("command", nargs=argparse.REMAINDER)
+    play = command("onboard", onboard, "run the playbook on a bare VM, as `make test-host` does")
+    play.add_argument("arguments", nargs=argparse.REMAINDER, help="for ansible-playbook")
     copy = command("copy", lambda machine, options: machine.copy_in(options.sources, options.target), "copy files in")
     copy.add_argument("sources", nargs="+")
     copy.add_argument("target")

@@ -74,4 +74,9 @@ def sync(machine: Machine) -> None:
 
 
 def in_source_tree(command: str) -> str:
-    return f"cd {SOURCE} 2>/dev/null; export PATH={VENV}/bin:$PATH; {command}"
+    """On an onboarded VM, the command also gets the host agent's settings, and temporary files on its volume."""
+    return (
+        f"cd {SOURCE} 2>/dev/null; export PATH={VENV}/bin:$PATH; if test -e /etc/ramet/hostagent.env; then "
+        "set -a; . /etc/ramet/hostagent.env; RAMET_TEST_ON_HOST=1; PYTEST_DEBUG_TEMPROOT=/var/lib/ramet; set +a; "
+        f"fi; {command}"
+    )

@@ -27,13 +27,13 @@
 
 - name: Install the daemon's unit
   ansible.builtin.template:
-    src: ramet-overlaybd.service.j2
-    dest: /etc/systemd/system/ramet-overlaybd.service
+    src: overlaybd-tcmu.service.j2
+    dest: /etc/systemd/system/overlaybd-tcmu.service
     owner: root
     group: root
     mode: "0644"
 
 - name: Run the daemon
   ramet_unit:
-    name: ramet-overlaybd.service
+    name: overlaybd-tcmu.service
     reads: [/etc/overlaybd/overlaybd.json, /opt/overlaybd/bin/overlaybd-tcmu]

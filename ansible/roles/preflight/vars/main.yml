@@ -8,7 +8,7 @@ preflight_ports:
   - {port: "{{ ramet_api_port }}", service: ramet-controlplane.service, variable: ramet_api_port}
   - {port: "{{ ramet_agent_port }}", service: ramet-hostagent.service, variable: ramet_agent_port}
   - {port: "{{ ramet_layers_port }}", service: ramet-layers.service, variable: ramet_layers_port}
-  - {port: "{{ ramet_overlaybd_port }}", service: ramet-overlaybd.service, variable: ramet_overlaybd_port}
+  - {port: "{{ ramet_overlaybd_port }}", service: overlaybd-tcmu.service, variable: ramet_overlaybd_port}
 preflight_taken_ports: >-
   {{ preflight_ports | selectattr('port', 'in', preflight_host.listening_ports)
      | rejectattr('service', 'in', preflight_host.active_services) }}

@@ -42,14 +42,14 @@
           set -eu
           umask 022
           cd /opt/ramet/incoming
-          rm -rf {{ release_missing.part }} {{ release_missing.directory | quote }}
+          rm -rf {{ release_missing.part }}
           tar --extract --no-same-owner --no-same-permissions --file archive.tar
           rm archive.tar
           sha256sum --check --quiet --strict || { echo "The files differ from SHA256SUMS. Run make dist again."; exit 1; }
           chmod -R u=rwX,go=rX {{ release_missing.part }}
           mkdir -p {{ release_missing.directory | dirname | quote }}
           sync --file-system .
-          mv {{ release_missing.part }} {{ release_missing.directory | quote }}
+          mv --no-target-directory {{ release_missing.part }} {{ release_missing.directory | quote }}
         stdin: "{{ release_part_sums | join('\n') }}"
       changed_when: true
   always:

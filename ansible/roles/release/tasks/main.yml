@@ -5,11 +5,11 @@
 
 - name: Look for the release's parts
   ansible.builtin.stat:
-    path: "{{ item.proof }}"
+    path: "{{ item.directory }}"
     get_checksum: false
   loop:
-    - {part: images, directory: "{{ release_images }}", proof: "{{ release_images }}"}
-    - {part: wheels, directory: "{{ release_directory }}/wheels", proof: "{{ release_directory }}/installed"}
+    - {part: images, directory: "{{ release_images }}"}
+    - {part: wheels, directory: "{{ release_directory }}/wheels"}
   loop_control:
     label: "{{ item.directory }}"
   register: release_found
@@ -30,6 +30,9 @@
       set -eu
       umask 022
       cd {{ release_directory | quote }}
+      # A run that was cut off may have left this very script running.
+      exec 9<. && flock 9
+      test ! -e installed || exit 0
       python3 -m venv --clear --without-pip venv
       python3 -m pip --isolated --python venv/bin/python install --quiet --no-index --no-compile \
           --no-cache-dir --find-links wheels ramet
