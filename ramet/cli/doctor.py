@@ -4,25 +4,32 @@ import asyncio
 import os
 import platform
 import shutil
-from collections.abc import AsyncIterator
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from hostagent import host, programs
-from hostagent.disks.qcow2 import Qcow2Disks
-from hostagent.engines import accelerator, qemu
+from hostagent import host, parts, programs
+from hostagent.disks import quota, tcmu
+from hostagent.disks.base import Disks
+from hostagent.disks.overlaybd_api import Daemon
+from hostagent.engines import accelerator, qemu, qemu_command
+from hostagent.engines.firecracker.engine import FirecrackerEngine
 from hostagent.guest.kernel import guestd_path
 from hostagent.network.base import NoNetwork
 from hostagent.network.choice import open_network
+from hostagent.snapshots import endpoint
 from hostagent.templates import base, debian
 from ramet.cli.process import prepare_process
 from ramet.config import Settings
-from ramet.errors import RametError
+from ramet.errors import RametError, explain
 from ramet.files import MIB
 
 OLDEST_QEMU = (7, 2)
 WANTED_DISK_MB = 4096
 WANTED_MEMORY_MB = 1536
+BUILD_PROGRAMS = ("mkfs.ext4", "apt-get", "dpkg-deb", "tar")
 
 
 class Finding(NamedTuple):
@@ -35,16 +42,20 @@ def _install(*packages: str) -> str:
     return f"Run: sudo apt-get install {' '.join(packages)}"
 
 
-def _programs() -> Finding:
-    absent = [name for name in programs.PACKAGES if not shutil.which(name, path=programs.search_path())]
-    if absent:
+def _programs(settings: Settings) -> Finding:
+    unneeded = set(BUILD_PROGRAMS)
+    unneeded |= set() if settings.engine == "qemu" else {qemu_command.PROGRAM}
+    unneeded |= set() if settings.disks == "qcow2" else {"qemu-img"}
+    # Without prebuilt images, the template is built under QEMU whatever then runs it.
+    needed = [name for name in programs.PACKAGES if not (settings.images and name in unneeded)]
+    if absent := [name for name in needed if not shutil.which(name, path=programs.search_path())]:
         return Finding(
             "missing", "Programs", f"{', '.join(absent)}. {_install(*(programs.PACKAGES[n] for n in absent))}"
         )
-    return Finding("ok", "Programs", ", ".join(programs.PACKAGES))
+    return Finding("ok", "Programs", ", ".join(needed))
 
 
-async def _qemu() -> Finding:
+async def _qemu(_: Settings) -> Finding:
     version = await qemu.installed_version()
     if tuple(map(int, version.split("."))) < OLDEST_QEMU:
         return Finding("missing", "QEMU", f"{version} is older than 7.2. Use Debian 12, Ubuntu 24.04 or later.")
@@ -65,9 +76,19 @@ def _snapshots() -> Finding:
     return Finding("ok", "Snapshots", f"Linux {release}")
 
 
-def _template(settings: Settings) -> Finding:
-    if base.cached(settings, Qcow2Disks()).directory.is_dir():
-        return Finding("ok", "Base template", f"built, in {settings.cache}")
+def _disks(settings: Settings) -> Disks:
+    return parts.open_disks(settings, settings.home / "host/disks")
+
+
+async def _template(settings: Settings) -> Finding:
+    image = base.cached(settings, _disks(settings))
+    if settings.images:
+        await base.ensure_built(settings, _disks(settings))
+    if settings.engine == "firecracker" and not (image.kernel / "vmlinux").is_file():
+        cure = "Set RAMET_IMAGES to the images of `make dist`, made without KERNEL=debian."
+        return Finding("missing", "Base template", f"Firecracker needs Ramet's own guest kernel. {cure}")
+    if image.directory.is_dir():
+        return Finding("ok", "Base template", f"built, in {settings.images or settings.cache}")
     if not debian.KEYRING.is_file():
         return Finding(
             "missing", "Base template", f"its build needs Debian's keys. {_install('debian-archive-keyring')}"
@@ -76,11 +97,36 @@ def _template(settings: Settings) -> Finding:
 
 
 async def _acceleration(settings: Settings) -> Finding:
-    kernel = base.cached(settings, Qcow2Disks()).kernel / "vmlinuz"
+    kernel = base.cached(settings, _disks(settings)).kernel / "vmlinuz"
     choice = await accelerator.choose(settings.accel, kernel if kernel.is_file() else None)
     if choice.accelerator == "kvm":
         return Finding("ok", "Acceleration", str(choice))
     return Finding("limited", "Acceleration", f"{choice}. Guests are slower, and emulation is no security boundary.")
+
+
+async def _firecracker(settings: Settings) -> Finding:
+    parts.check_combination(settings)
+    # In a directory of its own, so that the jails of a running agent are left alone.
+    with tempfile.TemporaryDirectory(prefix="doctor-", dir=_nearest(settings.home)) as directory:
+        return Finding("ok", "Firecracker", (await FirecrackerEngine.open(settings, Path(directory))).description)
+
+
+async def _overlaybd(settings: Settings) -> Finding:
+    Daemon(settings.overlaybd_port).require()
+    tcmu.require_kernel_support()
+    if not quota.is_enforced(_nearest(settings.home)):
+        cure = "Put RAMET_HOME on XFS, mounted with prjquota."
+        return Finding("limited", "overlaybd", f"only the running agent bounds what a sandbox writes. {cure}")
+    return Finding("ok", "overlaybd", f"answers on port {settings.overlaybd_port}, with quotas")
+
+
+async def _layer_endpoint(settings: Settings) -> Finding:
+    try:
+        socket.create_connection((endpoint.HOST, settings.layers_port), timeout=5).close()
+    except OSError:
+        risk = "so a snapshot whose layers are only in the store cannot start"
+        return Finding("limited", "Layers", f"nothing is on port {settings.layers_port}, {risk}. Run: ramet layers")
+    return Finding("ok", "Layers", f"served on port {settings.layers_port}")
 
 
 async def _network(settings: Settings) -> Finding:
@@ -89,8 +135,13 @@ async def _network(settings: Settings) -> Finding:
     return Finding("limited" if isinstance(network, NoNetwork) else "ok", "Network", network.description)
 
 
+def _nearest(directory: Path) -> Path:
+    """Itself, or else the closest ancestor that exists."""
+    return next(path for path in (directory, *directory.parents) if os.path.exists(path))  # noqa: PTH110
+
+
 def _home(settings: Settings) -> Finding:
-    existing = next(path for path in (settings.home, *settings.home.parents) if os.path.exists(path))  # noqa: PTH110
+    existing = _nearest(settings.home)
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         return Finding("missing", "Home", f"cannot write to {existing}. Run: export RAMET_HOME=<a directory of yours>")
     mounts = (line.split() for line in Path("/proc/self/mountinfo").read_text().splitlines())
@@ -107,29 +158,31 @@ def _home(settings: Settings) -> Finding:
 
 
 async def _findings(settings: Settings) -> AsyncIterator[Finding]:
-    async def processor() -> Finding:
+    async def processor(_: Settings) -> Finding:
         guestd_path()
         return Finding("ok", "Processor", f"{os.cpu_count()} x {host.cpu_model()}")
 
     available_mb = host.memory_mb("MemAvailable")
     yield Finding("ok" if available_mb >= WANTED_MEMORY_MB else "limited", "Memory", f"{available_mb} MiB available")
-    for finding in (_home(settings), _programs(), _snapshots(), _template(settings)):
-        yield finding
-    checks = {
-        "Processor": processor(),
-        "QEMU": _qemu(),
-        "Acceleration": _acceleration(settings),
-        "Network": _network(settings),
-    }
-    for subject, check in checks.items():
+    yield _home(settings)
+    yield _programs(settings)
+    checks: dict[str, Callable[[Settings], Awaitable[Finding]]] = {"Processor": processor, "Base template": _template}
+    if settings.engine == "qemu":
+        yield _snapshots()
+        checks |= {"QEMU": _qemu, "Acceleration": _acceleration}
+    else:
+        checks["Firecracker"] = _firecracker
+    if settings.disks == "overlaybd":
+        checks |= {"overlaybd": _overlaybd, "Layers": _layer_endpoint}
+    for subject, check in (checks | {"Network": _network}).items():
         try:
-            yield await check
-        except RametError as error:
-            yield Finding("missing", subject, str(error))
+            yield await check(settings)
+        except (RametError, OSError) as error:
+            yield Finding("missing", subject, str(explain(error)))
 
 
 def examine(settings: Settings) -> bool:
-    """Returns whether `ramet up` can work."""
+    """Returns whether Ramet can work as it is configured."""
 
     async def report() -> bool:
         grades = []

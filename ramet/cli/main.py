@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ramet import home
+from ramet.cli.bench.groups import Group
 from ramet.config import Settings, load_settings, unknown_variables
 from ramet.errors import RametError, explain
 from ramet.progress import console
@@ -85,11 +86,13 @@ def prepare() -> None:
 def bench(
     json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
     rounds: Annotated[int, typer.Option(min=1, max=1000, help="Samples of each quick measure.")] = 30,
+    only: Annotated[list[Group] | None, typer.Option(help="Measure only this. May be repeated.")] = None,
+    address_pool: Annotated[str, typer.Option(help="A private range that the host does not use.")] = "10.214.0.0/20",
 ) -> None:
     """Measure speed and memory through the SDK, beside the bare engine, on a Ramet of its own."""
     from ramet.cli.bench.run import bench as measure
 
-    measure(_settings(), rounds, as_json=json)
+    measure(_settings(), rounds, set(only or Group), address_pool, as_json=json)
 
 
 def run() -> None:

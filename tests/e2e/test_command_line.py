@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
+from ramet.cli.bench.report import MEASURES
 from tests.e2e.conftest import point_sdk_at
 from tests.e2e.helpers import fork, out
-from tests.server import Server
+from tests.server import Server, free_port
 
 CHECKOUT = Path(__file__).parents[2]
 NOBODY = 65534
@@ -58,6 +59,15 @@ def test_doctor_says_what_is_there_and_how_to_get_what_is_not(base_image, tmp_pa
     assert (lacking.returncode, "sudo apt-get install qemu-system-x86 qemu-utils" in lacking.stdout) == (1, True)
 
 
+def test_doctor_examines_the_parts_that_are_configured(tmp_path):
+    parts = {"engine": "firecracker", "disks": "overlaybd", "uplink": "none", "overlaybd_port": free_port()}
+    done = Server(tmp_path, accel="tcg", images=tmp_path / "absent", layers_port=free_port(), **parts).cli("doctor")
+    missing = [line for line in done.stdout.splitlines() if line.startswith("missing")]
+    assert (done.returncode, [line.split()[1] for line in missing]) == (1, ["Base", "Firecracker", "overlaybd"])
+    assert "RAMET_IMAGES" in missing[0] and "overlaybd-tcmu" in missing[2]
+    assert "qemu" not in done.stdout.lower()
+
+
 @pytest.fixture
 def elsewhere(base_image):
     """A directory outside the checkout that any user may enter, with the built template in its cache."""
@@ -73,7 +83,7 @@ def test_an_installed_ramet_serves_without_root(elsewhere, monkeypatch, source):
         subprocess.run(command, check=True, cwd="/")
 
     if source == "wheel":
-        copy = shutil.copytree(CHECKOUT, elsewhere / "source", ignore=shutil.ignore_patterns(".*", "_assets"))
+        copy = shutil.copytree(CHECKOUT, elsewhere / "source", ignore=shutil.ignore_patterns(".*", "_assets", "dist"))
         run(sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "--no-build-isolation", "-w", elsewhere, copy)
         shutil.rmtree(copy)
         (package,) = elsewhere.glob("ramet-*.whl")
@@ -113,4 +123,16 @@ def test_bench_reports_every_measure(base_image, tmp_path):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert all(measure["p99"] >= measure["p50"] > 0 for measure in report["measures"].values())
-    assert {target["measure"] for target in report["targets"]} <= set(report["measures"])
+    assert set(report["measures"]) == set(MEASURES) - {"bare_load_ms"}  # QEMU has no process to start ahead.
+    assert len(report["targets"]) == 7
+
+
+@pytest.mark.slow
+def test_bench_measures_only_what_is_asked_on_two_services_and_leaves_nothing(base_image, tmp_path):
+    server = Server(tmp_path, agent_token_file=tmp_path / "unread", uplink="none")
+    done = server.cli("bench", "--json", "--rounds", "1", "--only", "pause")
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert (set(report["measures"]), report["targets"]) == ({"pause_ms", "resume_ms"}, [])
+    assert report["machine"]["processes"] == "control plane and host agent"
+    assert not list(server.home.iterdir())

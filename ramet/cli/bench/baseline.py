@@ -1,25 +1,38 @@
-"""The engine alone, on the very files that Ramet restores. No HTTP, database, network slot or bookkeeping."""
+"""The engine alone, on the very files that Ramet restores. No HTTP, database, uplink or bookkeeping.
+
+Whatever Ramet has ready before a create, the baseline has too: spare jails and spare block devices.
+"""
 
 import asyncio
+import threading
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Coroutine, Iterator
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
-from hostagent import host
-from hostagent.bare import BareHost, BareVm
-from hostagent.disks.qcow2 import Qcow2Disks
-from hostagent.engines.qemu import QemuEngine
-from hostagent.engines.qemu_command import Accelerator
+from hostagent import host, parts
+from hostagent.disks.base import Disk, Disks
+from hostagent.engines.base import Berth, Engine, Vm, VmSpec
 from hostagent.guest import startup
-from hostagent.guest.client import Command
+from hostagent.guest.client import Command, Guest
 from hostagent.guest.kernel import BootFiles
+from hostagent.network.base import Slot
 from hostagent.snapshots.manifest import Layer, Manifest
 from hostagent.snapshots.repository import KIND
 from ramet.blobs.directory import DirectoryStore
 from ramet.blobs.format import Blob
+from ramet.config import Settings
 from ramet.errors import RametError
+from ramet.files import MIB
+from ramet.ids import new_id
+
+T = TypeVar("T")
 
 FIRST_COMMAND = "echo ok"
+# What is prepared ahead is left alone for a while, as Ramet's pools are.
+REST_S = 0.5
+_NO_UPLINK = Slot(0, None)
 
 
 def stored_manifests(home: Path) -> list[Manifest]:
@@ -27,63 +40,153 @@ def stored_manifests(home: Path) -> list[Manifest]:
     return [Manifest.decode(name, b"".join(Blob(store, f"{KIND}/{name}").chunks())) for name in store.names(KIND)]
 
 
-class Baseline:
-    """Each measure returns seconds. The snapshot must stay in `home`, with its memory file made."""
+def booted_base(home: Path) -> Manifest:
+    """The snapshot that a create restores."""
+    stored = stored_manifests(home)
+    (base,) = (manifest for manifest in stored if manifest.memory is None)
+    return next(manifest for manifest in stored if manifest.parent == base.id and manifest.resources == base.resources)
 
-    def __init__(self, home: Path, manifest: Manifest, scratch: Path) -> None:
-        assert manifest.memory is not None
-        self._root, self._manifest, self._memory = home / "host", manifest, manifest.memory
-        self._scratch = scratch
-        self._disks = Qcow2Disks()
-        engine = manifest.memory.host_class.engine
-        accelerator: Accelerator = "kvm" if engine.accelerator == "kvm" else "tcg"
-        self._host = BareHost(QemuEngine(accelerator, engine.version, scratch / "engine"), self._disks, scratch)
+
+def boot_files_of(home: Path, scratch: Path) -> BootFiles:
+    return BootFiles.assemble(next(home.glob("host/kernel-*")), scratch / "initramfs")
+
+
+class Baseline:
+    """Each measure returns seconds. Its snapshot must stay in the home, with its memory file made."""
+
+    def __init__(self, settings: Settings, scratch: Path, boot_files: BootFiles, engine: Engine, disks: Disks) -> None:
+        self._root, self._spare_jails = settings.home / "host", settings.spare_jails
+        self._scratch, self._boot_files, self._disks = scratch, boot_files, disks
+        self._loop = asyncio.get_running_loop()
+        self.engine = engine
+
+    def run(self, measure: Coroutine[Any, Any, T]) -> T:
+        """From the thread that drives the SDK."""
+        return asyncio.run_coroutine_threadsafe(measure, self._loop).result()
 
     def _path(self, layer: Layer) -> Path:
         return self._root / "layers" / layer.id
 
-    async def _launch(self, stack: AsyncExitStack, boot: BootFiles | None = None) -> BareVm:
-        layers = [self._path(layer) for layer in self._manifest.disk.layers]
-        memory = None if boot else self._root / "memory" / host.boot_id() / self._memory.layers[-1].id
-        launch = self._host.launch(self._manifest.resources, layers, boot or self._path(self._memory.state), memory)
-        return await stack.enter_async_context(launch)
+    def _scratch_file(self, stack: AsyncExitStack) -> Path:
+        path = self._scratch / new_id("file-")
+        stack.callback(path.unlink, missing_ok=True)
+        return path
 
-    async def _answer(self, bare: BareVm, *, booting: bool = False) -> None:
-        await bare.vm.resume()
+    async def _berths(self, stack: AsyncExitStack, count: int) -> list[Berth | None]:
+        berths: list[Berth | None] = []
+        for number in range(count):
+            berths.append(berth := await self.engine.prepare(_NO_UPLINK) if number < self._spare_jails else None)
+            if berth:
+                stack.push_async_callback(berth.close)
+        await asyncio.sleep(REST_S)
+        return berths
+
+    async def _open_disk(self, stack: AsyncExitStack, manifest: Manifest) -> Disk:
+        layers = [self._path(layer) for layer in manifest.disk.layers]
+        disk = await self._disks.open(layers, self._scratch_file(stack), manifest.resources.disk_mb)
+        stack.push_async_callback(disk.close)
+        return disk
+
+    async def _launch(self, stack: AsyncExitStack, spec: VmSpec) -> Vm:
+        vm = await self.engine.launch(spec)
+        stack.push_async_callback(vm.stop)
+        return vm
+
+    async def _restore(self, stack: AsyncExitStack, manifest: Manifest, disk: Disk, berth: Berth | None) -> Vm:
+        assert manifest.memory is not None
+        memory = self._root / "memory" / host.boot_id() / manifest.memory.layers[-1].id
+        state = self._path(manifest.memory.state)
+        return await self._launch(stack, VmSpec(manifest.resources, memory, disk, _NO_UPLINK, state, berth=berth))
+
+    async def _answer(self, stack: AsyncExitStack, vm: Vm, manifest: Manifest, *, booting: bool = False) -> None:
+        guest, workload = Guest(), manifest.workload
+        stack.callback(guest.link.close)
+        await vm.resume()
         if booting:
-            await startup.after_boot(bare.vm, bare.guest, "bare")
+            await startup.after_boot(vm, guest, "bare")
         else:
-            await bare.guest.link.connect(bare.vm.dial, maybe_torn=False)
-            await bare.guest.wake("bare")
-        workload = self._manifest.workload
+            await guest.link.connect(vm.dial, maybe_torn=False)
+            await guest.wake("bare")
         command = Command(["/bin/bash", "-l", "-c", FIRST_COMMAND], workload.user, workload.environment)
-        if (await bare.guest.run_quietly(command)).code != 0:
+        if (await guest.run_quietly(command)).code != 0:
             raise RametError("The baseline's command failed.")
 
-    async def cold_boot(self) -> float:
-        boot = BootFiles.assemble(next(self._root.glob("kernel-*")), self._scratch / "initramfs")
+    async def cold_boot(self, manifest: Manifest) -> float:
         async with AsyncExitStack() as stack:
+            (berth,) = await self._berths(stack, 1)
+            with (zeros := self._scratch_file(stack)).open("xb") as file:
+                file.truncate(manifest.resources.memory_mb * MIB)
             began = time.perf_counter()
-            await self._answer(await self._launch(stack, boot), booting=True)
+            disk = await self._open_disk(stack, manifest)
+            spec = VmSpec(manifest.resources, zeros, disk, _NO_UPLINK, self._boot_files, berth=berth)
+            await self._answer(stack, await self._launch(stack, spec), manifest, booting=True)
             return time.perf_counter() - began
 
-    async def restore_started_ahead(self) -> float:
-        """Prepared just as the warm pool prepares its VMs, and left alone for a while, as those are."""
+    async def restore_started_ahead(self, manifest: Manifest) -> float:
+        """Prepared just as the warm pool prepares its VMs."""
         async with AsyncExitStack() as stack:
-            bare = await self._launch(stack)
-            await startup.rehearse(bare.vm, self._manifest.workload)
-            await asyncio.sleep(0.5)
+            vm = await self._restore(stack, manifest, await self._open_disk(stack, manifest), None)
+            await startup.rehearse(vm, manifest.workload)
+            await asyncio.sleep(REST_S)
             began = time.perf_counter()
-            await self._answer(bare)
+            await self._answer(stack, vm, manifest)
             return time.perf_counter() - began
 
-    async def restore(self, count: int) -> float:
-        async def one() -> None:
-            await self._answer(await self._launch(stack))
+    async def load(self, manifest: Manifest) -> float:
+        """Only what the engine itself must do: its process is running, and its disk is open."""
+        async with AsyncExitStack() as stack:
+            disk = await self._open_disk(stack, manifest)
+            berth = await self.engine.prepare(_NO_UPLINK)
+            assert berth is not None
+            stack.push_async_callback(berth.close)
+            await asyncio.sleep(REST_S)
+            began = time.perf_counter()
+            await self._answer(stack, await self._restore(stack, manifest, disk, berth), manifest)
+            return time.perf_counter() - began
+
+    async def restore(self, manifest: Manifest, count: int) -> float:
+        async def one(berth: Berth | None) -> None:
+            vm = await self._restore(stack, manifest, await self._open_disk(stack, manifest), berth)
+            await self._answer(stack, vm, manifest)
 
         async with AsyncExitStack() as stack:
+            berths = await self._berths(stack, count)
             began = time.perf_counter()
             async with asyncio.TaskGroup() as all_at_once:
-                for _ in range(count):
-                    all_at_once.create_task(one())
+                for berth in berths:
+                    all_at_once.create_task(one(berth))
             return time.perf_counter() - began
+
+
+@contextmanager
+def open_baseline(settings: Settings, scratch: Path) -> Iterator[Baseline]:
+    """Its event loop has a thread of its own, so that spares are made between samples and not during the next."""
+    loop, undo = asyncio.new_event_loop(), AsyncExitStack()
+
+    async def assemble() -> Baseline:
+        boot_files = boot_files_of(settings.home, scratch)
+        disks = parts.open_disks(settings, scratch / "disks")
+        undo.push_async_callback(disks.close)
+        await disks.reclaim()
+        engine = await parts.open_engine(settings, scratch / "engine", boot_files)
+        return Baseline(settings, scratch, boot_files, engine, disks)
+
+    async def close() -> None:
+        # After Ctrl-C a measure is still under way, and holds VMs and devices.
+        measures = [task for task in asyncio.all_tasks() if task is not asyncio.current_task()]
+        for task in measures:
+            task.cancel()
+        await asyncio.gather(*measures, return_exceptions=True)
+        await undo.aclose()
+
+    thread = threading.Thread(target=loop.run_forever, name="baseline")
+    thread.start()
+    try:
+        yield asyncio.run_coroutine_threadsafe(assemble(), loop).result()
+    finally:
+        try:
+            asyncio.run_coroutine_threadsafe(close(), loop).result()
+        finally:
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            loop.close()

@@ -13,7 +13,9 @@ from ramet.errors import RametError
 
 CHILDREN = 16
 DIRTY_MB = 16
-LIFETIME_S = 3600
+# Generous enough for a host that is itself emulated.
+LIFETIME_S = 24 * 3600
+PATIENCE_S = 1800
 
 # Rewrites its buffer when told to, then watches the clock until told again, and prints the longest gap that it saw.
 _WITNESS = f"""
@@ -34,8 +36,18 @@ while os.read(0, 1):
 """
 
 
+def new_sandbox(template: str | None = None, memory_mb: int | None = None) -> Sandbox:
+    return Sandbox.create(template, timeout=LIFETIME_S, memory_mb=memory_mb, request_timeout=PATIENCE_S)
+
+
+def new_parent() -> Sandbox:
+    parent = new_sandbox()
+    parent.commands.run("head -c 4M /dev/urandom > state", timeout=PATIENCE_S)
+    return parent
+
+
 def _first_command(sandbox: Sandbox) -> None:
-    if sandbox.commands.run(FIRST_COMMAND).stdout != "ok\n":
+    if sandbox.commands.run(FIRST_COMMAND, timeout=PATIENCE_S).stdout != "ok\n":
         raise RametError(f"Sandbox {sandbox.sandbox_id} gave a wrong answer.")
 
 
@@ -51,9 +63,23 @@ def _forked(parent: Sandbox, count: int) -> Iterator[list[Sandbox]]:
 
 def create() -> float:
     began = time.perf_counter()
-    with Sandbox.create() as sandbox:
+    with new_sandbox() as sandbox:
         _first_command(sandbox)
         return time.perf_counter() - began
+
+
+def pause_and_resume(service: Service) -> tuple[float, float]:
+    """Of a sandbox that has run one command. The resume is timed to its first command's result."""
+    with new_sandbox() as sandbox:
+        _first_command(sandbox)
+        service.settle()
+        began = time.perf_counter()
+        sandbox.pause()
+        pause_s = time.perf_counter() - began
+        service.settle()
+        began = time.perf_counter()
+        _first_command(sandbox.connect(timeout=LIFETIME_S))
+        return pause_s, time.perf_counter() - began
 
 
 def fork(parent: Sandbox) -> float:
@@ -89,15 +115,15 @@ class StopWitness:
 
 def second_snapshot_mb(service: Service) -> float:
     """Random bytes in a file are the worst case: they do not compress, and are both in memory and on the disk."""
-    with Sandbox.create() as sandbox:
+    with new_sandbox() as sandbox:
         snapshots = [sandbox.create_snapshot()]
-        sandbox.commands.run(f"head -c {DIRTY_MB}M /dev/urandom > random")
+        sandbox.commands.run(f"head -c {DIRTY_MB}M /dev/urandom > random", timeout=PATIENCE_S)
         service.settle()
         before = service.stored_mb()
         snapshots.append(sandbox.create_snapshot())
         added = service.stored_mb() - before
     for snapshot in snapshots:
-        Sandbox.delete_snapshot(snapshot.snapshot_id)
+        Sandbox.delete_snapshot(snapshot.snapshot_id, request_timeout=PATIENCE_S)
     return added
 
 

@@ -13,9 +13,12 @@ from rich.table import Table
 MEASURES = {
     "create_ms": "create, to the first command's result",
     "bare_restore_ahead_ms": "  bare restore, started ahead",
+    "bare_load_ms": "  bare load, into a running process with its disk open",
     "create_empty_pool_ms": "create with an empty warm pool",
     "bare_restore_ms": "  bare restore",
     "cold_boot_ms": "  cold boot",
+    "pause_ms": "pause",
+    "resume_ms": "resume, to the first command's result",
     "fork_16_ms": "fork of 16, to all 16 answering",
     "bare_16_restores_ms": "  16 bare restores at once",
     "stop_512m_ms": "parent's stop, 16 MiB dirty, 512 MiB VM",
@@ -35,21 +38,34 @@ class Target:
     at_least: float | None = None
 
 
-TARGETS = (
-    Target("cold boot / create", "cold_boot_ms", "create_ms", at_least=10),
-    Target("create / bare restore, both started ahead", "create_ms", "bare_restore_ahead_ms", at_most=1.5),
-    Target("create / bare restore, neither started ahead", "create_empty_pool_ms", "bare_restore_ms", at_most=1.5),
-    Target("fork of 16 / 16 bare restores", "fork_16_ms", "bare_16_restores_ms", at_most=1.5),
-    Target("parent's stop, 4 GiB / 512 MiB", "stop_4g_ms", "stop_512m_ms", at_most=1.5),
-    Target("second snapshot, MiB", "second_snapshot_mib", None, at_most=32),
-    Target("idle child, MiB", "idle_child_mib", None, at_most=32),
-)
+def _targets(create_overhead: float) -> tuple[Target, ...]:
+    return (
+        Target("cold boot / create", "cold_boot_ms", "create_ms", at_least=10),
+        Target("create / bare restore, both started ahead", "create_ms", "bare_restore_ahead_ms", create_overhead),
+        Target("create / bare load", "create_ms", "bare_load_ms", create_overhead),
+        Target(
+            "create / bare restore, neither started ahead", "create_empty_pool_ms", "bare_restore_ms", create_overhead
+        ),
+        Target("fork of 16 / 16 bare restores", "fork_16_ms", "bare_16_restores_ms", at_most=1.5),
+        Target("parent's stop, 4 GiB / 512 MiB", "stop_4g_ms", "stop_512m_ms", at_most=1.5),
+        Target("second snapshot, MiB", "second_snapshot_mib", None, at_most=32),
+        Target("idle child, MiB", "idle_child_mib", None, at_most=32),
+    )
 
 
 class Results:
-    def __init__(self) -> None:
+    def __init__(self, engine: str) -> None:
         self.machine: dict[str, object] = {}
+        self._all_targets = _targets(create_overhead=1.25 if engine == "firecracker" else 1.5)
         self._samples: dict[str, list[float]] = defaultdict(list)
+
+    @property
+    def _measures(self) -> dict[str, str]:
+        return {name: title for name, title in MEASURES.items() if name in self._samples}
+
+    @property
+    def _targets(self) -> list[Target]:
+        return [target for target in self._all_targets if {target.measure, target.over} <= {*self._samples, None}]
 
     def add(self, measure: str, value: float) -> None:
         """Times are given in seconds."""
@@ -69,21 +85,24 @@ class Results:
 
     def print_json(self) -> None:
         measures = {
-            name: {"p50": self._p50(name), "p99": self._p99(name), "samples": self._samples[name]} for name in MEASURES
+            name: {"p50": self._p50(name), "p99": self._p99(name), "samples": self._samples[name]}
+            for name in self._measures
         }
-        targets = [vars(target) | dict(zip(("value", "met"), self._judge(target), strict=True)) for target in TARGETS]
+        targets = [
+            vars(target) | dict(zip(("value", "met"), self._judge(target), strict=True)) for target in self._targets
+        ]
         print(
             json.dumps({"ramet_bench": 1, "machine": self.machine, "measures": measures, "targets": targets}, indent=2)
         )
 
     def print_tables(self) -> None:
         measures = Table("Measure", "p50", "p99", "Samples", box=box.SIMPLE_HEAD)
-        for name, title in MEASURES.items():
+        for name, title in self._measures.items():
             unit = "ms" if name.endswith("_ms") else "MiB"
             figures = (f"{value:.1f} {unit}" for value in (self._p50(name), self._p99(name)))
             measures.add_row(title, *figures, str(len(self._samples[name])))
         targets = Table("Target, at p50", "Measured", "Wanted", "", box=box.SIMPLE_HEAD)
-        for target in TARGETS:
+        for target in self._targets:
             value, met = self._judge(target)
             wanted = f"at most {target.at_most}" if target.at_most else f"at least {target.at_least}"
             targets.add_row(target.title, f"{value:.2f}", wanted, "met" if met else "MISSED")
