@@ -1,39 +1,75 @@
 """What every engine must do, with every disk back end that it takes."""
 
 import os
+import shutil
 import signal
 
 import psutil
 import pytest
 
+from hostagent import parts
 from hostagent.bare import BareHost
-from hostagent.disks.qcow2 import Qcow2Disks
 from hostagent.engines import accelerator
-from hostagent.engines.qemu import QemuEngine
+from hostagent.engines.base import SwappableVm
 from hostagent.guest import startup
 from hostagent.guest.client import Command
 from hostagent.guest.kernel import BootFiles
 from hostagent.memory.clone import clone
 from hostagent.memory.layer import apply_layer, write_layer
-from hostagent.templates.base import RESOURCES
+from hostagent.templates.base import RESOURCES, ensure_built
 from ramet.config import Settings
 from ramet.errors import RametError, SandboxGone
 from ramet.ids import new_id
 
 
-@pytest.fixture(params=["qemu-qcow2"])
-async def host(base_image, tmp_path):
-    choice = await accelerator.choose(Settings().accel, base_image.kernel / "vmlinuz")
-    # Deeper than a socket's path may be, and with what QEMU's options treat as separators.
-    directory = tmp_path / ("a, b=c" + "x" * 120)
-    return BareHost(await QemuEngine.open(choice.accelerator, directory / "engine"), Qcow2Disks(), directory)
+@pytest.fixture(params=["qemu-qcow2", "qemu-overlaybd", "firecracker-overlaybd"])
+def settings(request):
+    engine, disks = request.param.split("-")
+    installed = Settings() if os.environ.get("RAMET_TEST_ON_HOST") else None
+    if disks == "overlaybd" and not (installed and installed.disks == disks):
+        pytest.skip(f"{request.param} needs a host that is onboarded with overlaybd: see `make test-host`")
+    if engine == "firecracker" and installed.engine != engine:
+        pytest.skip("this host is onboarded without Firecracker")
+    if engine == "qemu" and installed and not shutil.which("qemu-system-x86_64"):
+        pytest.skip("this host is onboarded without QEMU")
+    return Settings(engine=engine, disks=disks)
 
 
 @pytest.fixture
-async def booted(host, base_image):
-    async with host.launch(
-        RESOURCES, [base_image.layer], BootFiles.assemble(base_image.kernel, host.scratch / "i")
-    ) as bare:
+def scratch(tmp_path):
+    # Deeper than a socket's path may be, and with what QEMU's options treat as separators.
+    directory = tmp_path / ("a, b=c" + "x" * 120)
+    directory.mkdir()
+    yield directory
+    shutil.rmtree(directory)
+
+
+@pytest.fixture
+async def disks(settings, tmp_path):
+    disks = parts.open_disks(settings, tmp_path / "disks")
+    await disks.reclaim()
+    yield disks
+    await disks.close()
+
+
+@pytest.fixture
+async def image(settings, disks):
+    return await ensure_built(settings, disks)
+
+
+@pytest.fixture
+def boot_files(image, scratch):
+    return BootFiles.assemble(image.kernel, scratch / "initramfs")
+
+
+@pytest.fixture
+async def host(settings, disks, boot_files, scratch):
+    return BareHost(await parts.open_engine(settings, scratch / "engine", boot_files), disks, scratch)
+
+
+@pytest.fixture
+async def booted(host, image, boot_files):
+    async with host.launch(RESOURCES, [image.layer], boot_files) as bare:
         await bare.vm.resume()
         await startup.after_boot(bare.vm, bare.guest, "localhost")
         yield bare
@@ -52,14 +88,15 @@ async def capture(host, bare, previous_memory):
     await bare.disk.seal()
     await bare.vm.resume()
     write_layer(layer, pages.pieces(), previous_memory)
+    bare.vm.confirm_save()
     clone(previous_memory, memory)
     apply_layer(layer, memory)
     return state, memory, upper
 
 
-async def test_a_restore_has_the_memory_and_disk_of_its_capture_even_over_a_squashed_chain(host, booted, base_image):
+async def test_a_restore_has_the_memory_and_disk_of_its_capture_even_over_a_squashed_chain(host, booted, image):
     read = "sync; echo 3 > /proc/sys/vm/drop_caches; cat /run/memory /disk; head -c 1M /zeroed | tr -d '\\0' | wc -c"
-    layers, upper, memory, captures = [base_image.layer], booted.upper, booted.memory, []
+    layers, upper, memory, captures = [image.layer], booted.upper, booted.memory, []
     for word, source in [("one", "urandom"), ("two", "zero"), ("three", "zero")]:
         await shell(
             booted.guest,
@@ -81,6 +118,37 @@ async def test_a_restore_has_the_memory_and_disk_of_its_capture_even_over_a_squa
             assert await shell(child.guest, read) == [word, word, "0"]
     await booted.vm.stop()
     assert [path.read_bytes() for path in layers[1:]] == sealed
+
+
+async def test_a_save_that_was_thrown_away_leaves_the_next_one_whole(host, booted, image):
+    await shell(booted.guest, "head -c 2M /dev/urandom > /run/early")
+    await booted.vm.pause()
+    await booted.vm.save(host.scratch / "thrown away")
+    await booted.vm.resume()
+    expected = await shell(booted.guest, "head -c 2M /dev/urandom > /run/late; cksum /run/early /run/late")
+    state, memory, _ = await capture(host, booted, booted.memory)
+    async with host.launch(RESOURCES, [image.layer, booted.upper], state, memory) as child:
+        await child.vm.resume()
+        await startup.after_restore(child.vm, child.guest, "child", was_frozen=False)
+        assert await shell(child.guest, "cksum /run/early /run/late") == expected
+    if isinstance(booted.vm, SwappableVm):
+        await booted.disk.stage(host.scratch / "unused")
+        second = booted.disk.upper
+        await booted.vm.pause()
+        await booted.vm.save(host.scratch / "flushes the disk")
+        await booted.disk.seal()
+        swapped = await host.disks.open([image.layer, booted.upper, second], host.scratch / "new", RESOURCES.disk_mb)
+        try:
+            await booted.vm.swap_disk(swapped)
+            await booted.vm.resume()
+            await shell(booted.guest, "echo written-after-the-swap > /note; sync; echo 3 > /proc/sys/vm/drop_caches")
+            assert await shell(booted.guest, "cat /note") == ["written-after-the-swap"]
+            with swapped.device.open("rb") as device:
+                os.fsync(device.fileno())
+            assert swapped.upper.stat().st_blocks > (host.scratch / "unused").stat().st_blocks
+        finally:
+            await booted.vm.stop()
+            await swapped.close()
 
 
 async def test_a_vm_runs_on_after_a_failed_save_and_through_a_dropped_link(host, booted):
@@ -107,15 +175,18 @@ async def test_a_vm_that_died_says_so_and_stops_twice(booted):
     assert not psutil.pid_exists(booted.vm.pid)
 
 
-async def test_a_failed_launch_leaves_nothing(host, base_image):
+async def test_a_failed_launch_leaves_nothing(host, image):
     (host.scratch / "state").write_bytes(b"no state")
     children = psutil.Process().children()
     with pytest.raises(RametError):
-        async with host.launch(RESOURCES, [base_image.layer], host.scratch / "state"):
+        async with host.launch(RESOURCES, [image.layer], host.scratch / "state"):
             pass
-    assert (psutil.Process().children(), list(host.scratch.glob("engine/*"))) == (children, [])
+    left = [*host.scratch.glob("engine/qemu/*"), *host.scratch.glob("engine/jails/*/*")]
+    assert (psutil.Process().children(), left) == (children, [])
 
 
 async def test_the_probe_tells_a_kernel_that_boots_from_one_that_does_not(base_image):
+    if not shutil.which("qemu-system-x86_64"):
+        pytest.skip("this host is onboarded without QEMU")
     assert await accelerator.probe("tcg", base_image.kernel / "vmlinuz") is None
     assert "did not boot" in await accelerator.probe("tcg", base_image.kernel / "absent")

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from e2b import Sandbox
 
+from tests.installed import ON_HOST, InstalledRamet
 from tests.server import Server
 
 
@@ -22,7 +23,12 @@ def remove_everything():
 
 
 @pytest.fixture(scope="session")
-def shared_server(base_image, tmp_path_factory):
+def shared_server(request, tmp_path_factory):
+    if ON_HOST:
+        yield (installed := InstalledRamet().start())
+        installed.close()
+        return
+    request.getfixturevalue("base_image")
     server = Server(tmp_path_factory.mktemp("ramet"))
     try:
         yield server.start()
@@ -45,8 +51,11 @@ def sandbox(ramet):
 
 
 @pytest.fixture
-def own_ramet(base_image, tmp_path, monkeypatch):
+def own_ramet(request, tmp_path, monkeypatch):
     """Starts a Ramet that the test may stop, starve or damage. With no warm pool, every VM is a sandbox's."""
+    if ON_HOST:
+        pytest.skip("it needs a Ramet with settings of its own, and an onboarded host has one Ramet")
+    request.getfixturevalue("base_image")
     servers = []
 
     def start(**settings):

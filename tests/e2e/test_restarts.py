@@ -28,7 +28,7 @@ def test_a_clean_stop_pauses_what_runs(own_ramet):
     assert ramet.stop(signal.SIGINT) == 0
     with pytest.raises(TimeoutException, match="paused"):
         open_stream.wait()
-    assert list(ramet.home.glob("host/engine/*")) == []
+    assert list(ramet.home.glob("host/engine/*/*")) == []
     ramet.start()
     assert [info.state for info in Sandbox.list().next_items()] == [SandboxState.PAUSED] * 2
     assert [count(sandbox.connect()) for sandbox in (parent, child)] == [2, 2]

@@ -49,9 +49,7 @@ class FirecrackerVm(SwappableVm):
         jail.lend_device(_device(spec.disk), requests.DISK)
         if isinstance(spec.start, BootFiles):
             if spec.start.uncompressed_kernel is None:
-                raise SetupError(
-                    "Firecracker needs Ramet's own guest kernel. Set RAMET_IMAGES to `make dist`'s images."
-                )
+                raise SetupError("Firecracker needs Ramet's own guest kernel. Set RAMET_IMAGES: see docs/images.md.")
             if spec.resources.cpu_count > requests.MAX_CPUS:
                 raise InvalidRequest(f"cpuCount cannot be over {requests.MAX_CPUS}, which is Firecracker's limit.")
             jail.lend(spec.start.uncompressed_kernel, requests.KERNEL)
