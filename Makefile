@@ -1,9 +1,9 @@
 PYTHON ?= python3
 PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
 	ca-certificates
-TEST_PACKAGES = gcc libc6-dev git iproute2 mount
+TEST_PACKAGES = gcc libc6-dev git iproute2 mount openssh-client rsync
 
-.PHONY: setup install demo test test-slow lint bench lock packages test-packages
+.PHONY: setup install demo test test-slow test-host lint bench lock packages test-packages
 .NOTPARALLEL:
 
 setup: install ## System packages, .venv and the base template
@@ -20,11 +20,15 @@ test: test-packages setup lint ## Every check that CI runs
 test-slow: test-packages setup ## The tests that take minutes each
 	.venv/bin/pytest -m slow
 
+test-host: test-packages dist ## Onboard an emulated server and test it; see docs/onboarding.md
+	.venv/bin/pytest tests/testbed -v -rasP $(ARGS)
+
 lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
+	cd ansible && PATH="$(CURDIR)/.venv/bin:$$PATH" ansible-lint -q </dev/null
 
 bench: setup
 	@.venv/bin/ramet bench

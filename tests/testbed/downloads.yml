@@ -1,0 +1,18 @@
+---
+- name: Install the upstream programs, and nothing else
+  hosts: ramet
+  become: true
+  gather_facts: false
+  roles:
+    - role: preflight
+      tags: [always]
+    - role: packages
+      tags: [always]
+    - role: firecracker
+      tags: [firecracker]
+  tasks:
+    - name: Install overlaybd
+      ansible.builtin.import_role:
+        name: overlaybd
+        tasks_from: install
+      tags: [overlaybd]
