@@ -1,4 +1,4 @@
-"""Runs as root in a testbed VM. Prints which TCP connections its firewall lets through, from neighbours that it makes."""
+"""Runs as root in a testbed VM. Makes it some neighbours, and prints which connections its firewall lets through."""
 
 import ctypes
 import os
