@@ -1,17 +1,18 @@
 """The life of a sandbox: create, fork, pause, resume, snapshot, kill. It knows no HTTP.
 
 Each step is recorded before the host is asked to take it, and confirmed after. If the confirmation finds that the
-sandbox was killed meanwhile, the step is undone.
+sandbox was killed meanwhile, the step is undone. If the host does not answer, the reconciler learns what it did.
 """
 
 import asyncio
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from sqlalchemy import Connection
 
+from controlplane import policies
 from controlplane.db import catalogue, sandboxes
 from controlplane.db.catalogue import Tagged
 from controlplane.db.database import SECOND, now
@@ -19,8 +20,9 @@ from controlplane.db.sandboxes import SandboxRow
 from controlplane.names import Reference
 from controlplane.plane import Plane
 from controlplane.states import SHOWN_AS, UNDER_WAY, State
-from ramet.errors import Busy, Conflict, InvalidRequest, NotFound, RametError, SandboxGone, explain
+from ramet.errors import Busy, Conflict, HostUnreachable, InvalidRequest, NotFound, RametError, SandboxGone, explain
 from ramet.ids import new_id
+from ramet.network_policy import NetworkPolicy
 from ramet.wire import Capture, Start
 
 SETTLE_TIMEOUT_S = 45
@@ -36,6 +38,8 @@ class NewSandbox:
     cpu_count: int | None = None
     memory_mb: int | None = None
     from_disk: bool = False
+    network: NetworkPolicy = field(default_factory=NetworkPolicy)
+    """Also for a sandbox from a snapshot, whatever policy the snapshot's source had."""
 
 
 def _not_found(sandbox_id: str, why: str | None) -> NotFound:
@@ -58,7 +62,9 @@ def _add_from_template(db: Connection, sandbox_id: str, team_id: str, wanted: Ne
             f"cpuCount and memoryMB cannot differ from the snapshot's, {template.cpu_count} and {template.memory_mb}."
         )
     row = SandboxRow(
-        **dict.fromkeys(("parent_id", "next_snapshot_id", "end_reason")),
+        parent_id=None,
+        next_snapshot_id=None,
+        end_reason=None,
         id=sandbox_id,
         team_id=team_id,
         host_id=template.host_id,
@@ -72,6 +78,7 @@ def _add_from_template(db: Connection, sandbox_id: str, team_id: str, wanted: Ne
         disk_mb=template.disk_mb,
         access_token=secrets.token_hex(24),
         metadata=wanted.metadata,
+        network=wanted.network,
         started_at=now(),
         ends_at=now(),
     )
@@ -127,6 +134,10 @@ class Lifecycle:
             raise refusal(f"Sandbox {sandbox_id} is paused. Connect to it to resume it.")
         return row
 
+    async def _stop(self, row: SandboxRow) -> None:
+        with suppress(HostUnreachable):  # The reconciler stops whatever runs against the database's word.
+            await self._host.stop(row.id, row.epoch)
+
     async def _launch(self, row: SandboxRow, timeout_s: int, envs: dict[str, str], from_disk: bool) -> SandboxRow:
         """Take a sandbox that is starting or resuming to running, or back to where it came from."""
         assert row.snapshot_id is not None
@@ -139,6 +150,7 @@ class Lifecycle:
             access_token=row.access_token,
             envs=envs | identity,
             from_disk=from_disk,
+            network=row.network,
         )
         try:
             await self._host.start(row.id, request)
@@ -156,7 +168,7 @@ class Lifecycle:
         else:
             running = await self._run(sandboxes.move, row, State.RUNNING, **times)
         if running is None:
-            await self._host.stop(row.id, row.epoch)
+            await self._stop(row)
             raise _not_found(row.id, "it was killed while it started")
         return running
 
@@ -187,6 +199,13 @@ class Lifecycle:
             if await self._run(sandboxes.set_end, row, now() + timeout_s * SECOND):
                 return
 
+    async def update_network(self, team_id: str, sandbox_id: str, policy: NetworkPolicy) -> None:
+        while True:
+            row = await self._running(team_id, sandbox_id, NotFound)
+            with _about(row):
+                if await policies.change(self._plane, row, policy):
+                    return
+
     async def pause(self, team_id: str, sandbox_id: str, *, require_answer: bool = False) -> None:
         snapshot_id, row = new_id("snap-"), None
         try:
@@ -199,6 +218,8 @@ class Lifecycle:
                 try:
                     with _about(row):
                         await self._host.capture(row.id, request)
+                except HostUnreachable:
+                    raise  # The snapshot may be all that is left of the sandbox, so the row must keep naming it.
                 except Exception:
                     await self._run(undo_pause, row)
                     raise
@@ -253,5 +274,5 @@ class Lifecycle:
             row = await self.get(team_id, sandbox_id)
             if await self._run(sandboxes.end, row, "it was killed"):
                 break
-        await self._host.stop(row.id, row.epoch)
+        await self._stop(row)
         await self._plane.collect(row.snapshot_id, row.next_snapshot_id)

@@ -2,9 +2,11 @@
 
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
+from ramet.errors import InvalidRequest
+from ramet.network_policy import MAX_ENTRIES, NetworkPolicy
 from ramet.wire import Envs
 
 DEFAULT_TIMEOUT_S = 300
@@ -32,14 +34,46 @@ class Body(BaseModel):
         return {name: value for name, value in data.items() if name not in cls.not_built and value is not None}
 
 
+class _Egress(Body):
+    not_built = {
+        "rules": ("changing requests on their way out", ({},)),
+        "egressProxy": ("egress proxies", ()),
+        "dnsServers": ("a sandbox's own DNS servers", ()),
+    }
+
+    allow_out: list[Text] = Field(default_factory=list, max_length=MAX_ENTRIES)
+    deny_out: list[Text] = Field(default_factory=list, max_length=MAX_ENTRIES)
+
+    def policy(self, allow_internet_access: bool | None) -> NetworkPolicy:
+        try:
+            return NetworkPolicy(
+                allow_internet_access=allow_internet_access,
+                allow_out=tuple(self.allow_out),
+                deny_out=tuple(self.deny_out),
+            )
+        except ValidationError as invalid:
+            raise InvalidRequest(f"network: {invalid.errors()[0]['ctx']['error']}.") from None
+
+
+class Network(_Egress):
+    not_built = _Egress.not_built | {
+        "allowPublicTraffic": ("traffic tokens", (True,)),
+        "exposeLocalhostPorts": ("ports", (True,)),
+        "maskRequestHost": ("ports", ()),
+        "httpsPorts": ("ports", ([],)),
+    }
+
+
+class UpdateNetwork(_Egress):
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
+
+
 class Create(Body):
     not_built = {
         "autoPause": ("pausing on timeout", (False,)),
         "autoPauseMemory": ("filesystem-only pauses", (True,)),
         "autoResume": ("resuming on traffic", ({"enabled": False},)),
         "pausedRetentionSeconds": ("paused retention", ()),
-        "allow_internet_access": ("turning internet access off", (True,)),
-        "network": ("network rules", ({},)),
         "mcp": ("the MCP gateway", ()),
         "iam": ("IAM tokens", ({},)),
         "volumeMounts": ("volumes", ([],)),
@@ -52,6 +86,8 @@ class Create(Body):
     env_vars: Envs = Field(default_factory=dict)
     cpu_count: int | None = Field(default=None, ge=1, le=32)
     memory_mb: int | None = Field(default=None, ge=128, le=1 << 20, multiple_of=2, alias="memoryMB")
+    allow_internet_access: bool | None = Field(default=None, alias="allow_internet_access")
+    network: Network = Field(default_factory=Network)
 
     @model_validator(mode="after")
     def _check_boot(self) -> Self:

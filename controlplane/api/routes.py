@@ -1,6 +1,7 @@
 """The routes for sandboxes and snapshots. Success statuses are exact: the SDK does not parse a 200 where 201 is due."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Annotated, Literal, TypeVar
 from urllib.parse import parse_qsl, unquote
@@ -17,7 +18,7 @@ from controlplane.lifecycle import Lifecycle, NewSandbox
 from controlplane.names import Reference
 from controlplane.plane import Plane
 from controlplane.states import State
-from ramet.errors import InvalidRequest, RametError, Unsupported
+from ramet.errors import HostUnreachable, InvalidRequest, RametError, Unsupported
 from ramet.web import failure
 
 T = TypeVar("T")
@@ -29,7 +30,6 @@ MAX_METADATA_FILTERS = 100
 _NOT_BUILT = {
     "/sandboxes/{sandbox_id}/metrics": "sandbox metrics (get_metrics)",
     "/sandboxes/{sandbox_id}/logs": "sandbox logs",
-    "/sandboxes/{sandbox_id}/network": "network rules (update_network)",
     "/sandboxes/{sandbox_id}/paused-retention": "paused retention (set_paused_retention)",
     "/v2/templates{rest:path}": "building or listing templates (Template)",
     "/v3/templates{rest:path}": "building or listing templates (Template)",
@@ -84,6 +84,7 @@ def routes(plane: Plane, domain: str) -> APIRouter:
             cpu_count=body.cpu_count,
             memory_mb=body.memory_mb,
             from_disk=requests.BOOT_KEY in body.metadata,
+            network=body.network.policy(body.allow_internet_access),
         )
         return JSONResponse(views.connection(await lifecycle.create(team, wanted), domain), 201)
 
@@ -117,12 +118,10 @@ def routes(plane: Plane, domain: str) -> APIRouter:
     async def get_info(team: Team, sandbox_id: str) -> JSONResponse:
         row = await lifecycle.get(team, sandbox_id)
         detail = views.detail(row, domain)
-        if (
-            row.state == State.PAUSED
-            and row.snapshot_id
-            and (status := await plane.host.snapshot_status(row.snapshot_id))
-        ):
-            detail["rametStorage"] = "durable" if status.durable else "local"
+        if row.state == State.PAUSED and row.snapshot_id:
+            with suppress(HostUnreachable):  # The database knows all the rest.
+                if status := await plane.host.snapshot_status(row.snapshot_id):
+                    detail["rametStorage"] = "durable" if status.durable else "local"
         return JSONResponse(detail)
 
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
@@ -132,6 +131,10 @@ def routes(plane: Plane, domain: str) -> APIRouter:
     @router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
     async def set_timeout(team: Team, sandbox_id: str, body: requests.SetTimeout) -> None:
         await lifecycle.set_timeout(team, sandbox_id, body.timeout)
+
+    @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
+    async def update_network(team: Team, sandbox_id: str, body: requests.UpdateNetwork) -> None:
+        await lifecycle.update_network(team, sandbox_id, body.policy(body.allow_internet_access))
 
     @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
     async def pause(team: Team, sandbox_id: str, body: requests.Pause | None = None) -> None:

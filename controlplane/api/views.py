@@ -6,6 +6,7 @@ from typing import Any
 from controlplane.db.catalogue import Tagged
 from controlplane.db.sandboxes import SandboxRow
 from controlplane.states import SHOWN_AS
+from ramet.network_policy import NetworkPolicy
 
 Json = dict[str, Any]
 
@@ -48,8 +49,18 @@ def listed(row: SandboxRow) -> Json:
     }
 
 
+def _network(policy: NetworkPolicy) -> Json:
+    lists = {
+        name: list(entries)
+        for name, entries in (("allowOut", policy.allow_out), ("denyOut", policy.deny_out))
+        if entries
+    }
+    return {"allowInternetAccess": policy.allow_internet_access} | ({"network": lists} if lists else {})
+
+
 def detail(row: SandboxRow, domain: str) -> Json:
-    return listed(row) | connection(row, domain) | {"lifecycle": {"autoResume": False, "onTimeout": "kill"}}
+    lifecycle = {"lifecycle": {"autoResume": False, "onTimeout": "kill"}}
+    return listed(row) | connection(row, domain) | _network(row.network) | lifecycle
 
 
 def snapshot(tagged: Tagged) -> Json:

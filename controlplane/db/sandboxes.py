@@ -1,7 +1,7 @@
 """Queries on sandboxes. Each runs inside a transaction that its caller opened."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, case, delete, exists, insert, or_, select, update
@@ -10,6 +10,7 @@ from controlplane.db.database import now
 from controlplane.db.pages import Page, Paging, fetch_page
 from controlplane.db.schema import sandbox_labels, sandboxes
 from controlplane.states import NEXT, SHOWN_AS, State
+from ramet.network_policy import NetworkPolicy
 from ramet.wire import Resources
 
 
@@ -36,6 +37,9 @@ class SandboxRow:
     started_at: int
     ends_at: int
     end_reason: str | None
+    network: NetworkPolicy = field(default_factory=NetworkPolicy)
+    network_unconfirmed: bool = False
+    """The host may be enforcing another policy."""
 
     @property
     def resources(self) -> Resources:
@@ -51,8 +55,10 @@ class Filter:
 
 
 def _load(row: Row[Any]) -> SandboxRow:
-    columns: dict[str, Any] = {**row._asdict(), "state": State(row.state)}
-    return SandboxRow(**columns)
+    # A stored policy was checked when it came in. Its lists can be long, and the reconciler reads every row often.
+    stored: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in row.network.items()}
+    columns: dict[str, Any] = {"state": State(row.state), "network": NetworkPolicy.model_construct(None, **stored)}
+    return SandboxRow(**row._asdict() | columns)
 
 
 def _where(db: Connection, *conditions: ColumnElement[bool]) -> list[SandboxRow]:
@@ -60,7 +66,7 @@ def _where(db: Connection, *conditions: ColumnElement[bool]) -> list[SandboxRow]
 
 
 def add(db: Connection, rows: Sequence[SandboxRow]) -> None:
-    db.execute(insert(sandboxes), [asdict(row) for row in rows])
+    db.execute(insert(sandboxes), [vars(row) | {"network": row.network.model_dump()} for row in rows])
     labels = [
         {"sandbox_id": row.id, "team_id": row.team_id, "key": key, "value": value}
         for row in rows
@@ -99,6 +105,29 @@ def extend(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
     return _compare_and_set(
         db, row, {"ends_at": case((sandboxes.c.ends_at > ends_at, sandboxes.c.ends_at), else_=ends_at)}
     )
+
+
+def propose_network(db: Connection, row: SandboxRow, policy: NetworkPolicy) -> NetworkPolicy | None:
+    """Returns the policy that it replaces, or None if the sandbox has left the state in which `row` saw it."""
+    before = get(db, row.id)
+    changed = _compare_and_set(db, row, {"network": policy.model_dump(), "network_unconfirmed": True})
+    return before.network if before and changed else None
+
+
+def confirm_network(db: Connection, sandbox_id: str, enforced: NetworkPolicy) -> None:
+    """Note what the host now enforces, which may have overtaken a later change by another control plane."""
+    if row := get(db, sandbox_id):
+        _compare_and_set(db, row, {"network_unconfirmed": row.network != enforced})
+
+
+def withdraw_network(db: Connection, sandbox_id: str, refused: NetworkPolicy, previous: NetworkPolicy) -> None:
+    """It stays unconfirmed, since a resume may have taken the refused policy meanwhile."""
+    if (row := get(db, sandbox_id)) and row.network == refused:
+        _compare_and_set(db, row, {"network": previous.model_dump(), "network_unconfirmed": True})
+
+
+def with_unconfirmed_network(db: Connection) -> list[SandboxRow]:
+    return _where(db, sandboxes.c.state == State.RUNNING, sandboxes.c.network_unconfirmed.is_(True))
 
 
 def in_states(db: Connection, states: Collection[State]) -> list[SandboxRow]:

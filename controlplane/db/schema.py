@@ -67,6 +67,8 @@ sandboxes = Table(
     *_size(),
     Column("access_token", Text, nullable=False),
     Column("metadata", JSON, nullable=False),
+    Column("network", JSON, nullable=False),
+    Column("network_unconfirmed", Boolean, nullable=False),
     Column("started_at", BigInteger, nullable=False),
     Column("ends_at", BigInteger, nullable=False),
     Column("end_reason", Text),

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from e2b import AuthenticationException, PtySize, Sandbox, SandboxException, Template, Volume
 
@@ -54,6 +56,15 @@ def test_malformed_requests_name_what_is_wrong(ramet, sandbox):
         ("POST", "/v2/sandboxes", " " * 2_000_000, 413, "over"),
         *(("POST", f"{here}/fork", f'{{"count": {n}}}', 400, "count") for n in ("0", "21", "1.5", "true")),
         ("POST", f"{here}/timeout", '{"timeout": -1}', 400, "timeout"),
+        ("POST", "/v2/sandboxes", '{"network": {"denyOut": ["example.com"]}}', 400, "invalid denied CIDR"),
+        ("POST", "/v2/sandboxes", '{"network": {"allowOut": ["example.com"]}}', 400, "ALL_TRAFFIC"),
+        ("POST", "/v2/sandboxes", '{"network": {"allowIn": []}}', 400, "network.allowIn"),
+        ("PUT", f"{here}/network", '{"allowOut": ["https://example.com"]}', 400, "invalid allowed address"),
+        ("PUT", f"{here}/network", '{"allowOut": ["\\ud800"]}', 400, "allowOut"),
+        ("PUT", f"{here}/network", '{"denyOut": "0.0.0.0/0"}', 400, "denyOut"),
+        ("PUT", f"{here}/network", json.dumps({"denyOut": ["192.0.2.1"] * 1001}), 400, "1000"),
+        ("PUT", f"{here}/network", '{"allow_internet_access": "no"}', 400, "allow_internet_access"),
+        ("PUT", "/sandboxes/nobody/network", "{}", 404, "not found"),
         ("GET", "/v2/sandboxes?nextToken=zz", None, 400, "nextToken"),
         ("GET", "/v2/sandboxes?limit=0", None, 400, "limit"),
         ("GET", "/v2/sandboxes?state=asleep", None, 400, "state"),
@@ -88,8 +99,8 @@ def test_malformed_sandbox_requests_harm_nothing(ramet, sandbox):
 
 def test_what_is_not_built_is_refused_by_name(sandbox):
     for call, name in [
-        (lambda: Sandbox.create(allow_internet_access=False), "allow_internet_access"),
-        (lambda: Sandbox.create(network={"deny_out": ["0.0.0.0/0"]}), "network"),
+        (lambda: Sandbox.create(network={"allow_public_traffic": False}), "allowPublicTraffic"),
+        (lambda: Sandbox.create(network={"dns_servers": ["192.0.2.53"]}), "dnsServers"),
         (lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}), "autoPause"),
         (lambda: Sandbox.create(volume_mounts={"/data": "data"}), "volumeMounts"),
         (lambda: Sandbox.create(idempotency_key="once"), "Idempotency-Key"),
@@ -97,7 +108,7 @@ def test_what_is_not_built_is_refused_by_name(sandbox):
         (lambda: sandbox.create_snapshot(mode="filesystem"), "filesystem-only"),
         (lambda: sandbox.connect(on_resume={"action": "reboot", "memory_mb": 1024}), "memoryMB"),
         (sandbox.get_metrics, "get_metrics"),
-        (lambda: sandbox.update_network({}), "update_network"),
+        (lambda: sandbox.update_network({"egress_proxy": {"address": "192.0.2.1:1080"}}), "egressProxy"),
         (lambda: sandbox.pty.create(PtySize(rows=24, cols=80)), "pty"),
         (lambda: sandbox.files.watch_dir("/tmp"), "watch_dir"),
         (lambda: sandbox.files.write("x", "x", metadata={"a": "b"}), "file metadata"),

@@ -6,7 +6,7 @@ The host is a model, so that it can fail and crash on cue at every call. tests/e
 import asyncio
 import random
 import tempfile
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -20,9 +20,11 @@ from controlplane.db import sandboxes, schema
 from controlplane.db.database import SqliteDatabase, migrate
 from controlplane.lifecycle import Lifecycle, NewSandbox
 from controlplane.plane import Plane
+from controlplane.policies import resend_unconfirmed
 from controlplane.reconciler import Reconciler
 from controlplane.states import NEXT, State
-from ramet.errors import DiskFull, NotFound, RametError, SandboxGone
+from ramet.errors import DiskFull, HostUnreachable, NotFound, RametError, SandboxGone
+from ramet.network_policy import NetworkPolicy
 from ramet.wire import Report, Resources, SnapshotStatus
 
 TEAM = "default"
@@ -38,8 +40,12 @@ class ModelHost:
     def __init__(self):
         self.running, self.snapshots, self.chance = {}, {"base"}, random.Random(0)
         self.failure_rate, self.calls_until_crash = 0, float("inf")
+        self.policies, self.calls_until_outage = {}, float("inf")
 
     async def _moment(self):
+        self.calls_until_outage -= 1
+        if self.calls_until_outage < 0:
+            raise HostUnreachable("On cue.")
         self.calls_until_crash -= 1
         if self.calls_until_crash < 0:
             raise Crash
@@ -55,7 +61,14 @@ class ModelHost:
         if request.snapshot_id not in self.snapshots:
             raise NotFound("no snapshot")
         assert sandbox_id not in self.running, "it would run twice"
-        self.running[sandbox_id] = request.epoch
+        self.running[sandbox_id], self.policies[sandbox_id] = request.epoch, request.network
+        await self._moment()
+
+    async def set_network(self, sandbox_id, request):
+        await self._attempt()
+        if self.running.get(sandbox_id) != request.epoch:
+            raise SandboxGone("it is not running")
+        self.policies[sandbox_id] = request.network
         await self._moment()
 
     async def capture(self, sandbox_id, request):
@@ -86,12 +99,14 @@ class ModelHost:
 
 
 VERBS = ["create", "pause", "pause", "connect", "connect", "fork", "snapshot", "kill", "expire", "reconcile", "tidy"]
+VERBS += ["update_network"] * 3
 batches = st.fixed_dictionaries(
     {
         "requests": st.lists(st.tuples(st.sampled_from(VERBS), st.integers(0, 2)), min_size=1, max_size=5),
         "failure_rate": st.sampled_from([0, 0, 0.4]),
         "crash_after": st.none() | st.integers(0, 5),
         "vms_survive": st.booleans(),
+        "outage_after": st.none() | st.integers(0, 5),
     }
 )
 
@@ -102,8 +117,11 @@ class World:
         self.restart()
 
     def restart(self):
-        plane = Plane(self.database, self.host)
-        self.lifecycle, self.reconciler = Lifecycle(plane), Reconciler(plane)
+        self.plane = Plane(self.database, self.host)
+        self.lifecycle, self.reconciler = Lifecycle(self.plane), Reconciler(self.plane)
+
+    def some_policy(self):
+        return NetworkPolicy(deny_out=(f"192.0.2.{self.host.chance.randrange(3)}",))
 
     async def rows(self):
         rows = await self.database.run(sandboxes.in_states, list(State))
@@ -117,7 +135,8 @@ class World:
             await self.reconciler.expire()
 
         calls = {
-            "create": lambda: life.create(TEAM, NewSandbox("base", 1000)),
+            "create": lambda: life.create(TEAM, NewSandbox("base", 1000, network=self.some_policy())),
+            "update_network": lambda: life.update_network(TEAM, target, self.some_policy()),
             "pause": lambda: life.pause(TEAM, target),
             "connect": lambda: life.connect(TEAM, target, 1000, reboot=False),
             "fork": lambda: life.fork(TEAM, target, 2, 1000),
@@ -138,25 +157,32 @@ class World:
         crashes = batch["crash_after"] is not None
         self.host.failure_rate = batch["failure_rate"]
         self.host.calls_until_crash = batch["crash_after"] if crashes else float("inf")
+        outage = batch["outage_after"] is not None
+        self.host.calls_until_outage = batch["outage_after"] if outage else float("inf")
         tasks = [asyncio.create_task(self.request(*request)) for request in requests]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
         for task in tasks:
             task.cancel()
         results = await asyncio.gather(*tasks, return_exceptions=True)
         assert not [result for result in results if isinstance(result, Exception)]
-        self.host.calls_until_crash = float("inf")
+        self.host.calls_until_crash = self.host.calls_until_outage = float("inf")
+        self.host.failure_rate = 0
         if crashes:
             self.restart()
             if not batch["vms_survive"]:
                 self.host.running.clear()
+        if crashes or outage:
             await self.reconciler.reconcile()
             await self.reconciler.tidy()
+        await resend_unconfirmed(self.plane)
         await self.check(before, requests, results, vms_lost=crashes and not batch["vms_survive"])
 
     async def check(self, before, requests, results, vms_lost):
         after = await self.rows()
         assert {row.state for row in after.values()} <= {State.RUNNING, State.PAUSED, State.ENDED}
         assert self.host.running == {name: row.epoch for name, row in after.items() if row.state == State.RUNNING}
+        assert all(self.host.policies[name] == after[name].network for name in self.host.running)
+        assert not any(after[name].network_unconfirmed for name in self.host.running)
         tagged = await self.database.run(lambda db: set(db.scalars(select(schema.template_tags.c.snapshot_id))))
         needed = tagged | {row.snapshot_id for row in after.values() if row.snapshot_id}
         assert self.host.snapshots == needed
@@ -164,6 +190,7 @@ class World:
         for name, old in before.items():
             new, asked = after[name], {verb for verb, target in requests if target == name}
             assert new.epoch >= old.epoch
+            assert new.network == old.network or "update_network" in asked
             if old.state == State.ENDED:
                 assert new == old
             elif (
@@ -179,9 +206,12 @@ class World:
 @pytest.fixture(autouse=True)
 def quick_polling(monkeypatch):
     monkeypatch.setattr(lifecycle_module, "SETTLE_POLL_S", 0.001)
+    # Within a batch, nothing may settle a pause that got no answer.
+    monkeypatch.setattr(lifecycle_module, "SETTLE_TIMEOUT_S", 0.03)
 
 
-async def play(script):
+@asynccontextmanager
+async def world_with_a_sandbox():
     with tempfile.TemporaryDirectory() as directory:
         database = SqliteDatabase(Path(directory, "state.db"))
         try:
@@ -189,11 +219,16 @@ async def play(script):
             await database.run(register_base, "local", "base", Resources(cpu_count=1, memory_mb=512, disk_mb=1024))
             world = World(database)
             await world.request("create", None)
-            for batch in script:
-                await world.run(batch)
-            return await world.rows()
+            yield world, *await world.rows()
         finally:
             await database.close()
+
+
+async def play(script):
+    async with world_with_a_sandbox() as (world, _):
+        for batch in script:
+            await world.run(batch)
+        return await world.rows()
 
 
 @settings(max_examples=150)
@@ -204,8 +239,50 @@ def test_the_database_and_the_host_agree_and_nothing_is_lost_or_leaked(script):
 
 @pytest.mark.parametrize(("calls", "state"), [(0, State.ENDED), (1, State.PAUSED)])
 async def test_a_pause_that_a_crash_cuts_short_counts_once_its_snapshot_exists(calls, state):
-    rows = await play([{"requests": [("pause", 0)], "failure_rate": 0, "crash_after": calls, "vms_survive": False}])
+    faults = {"failure_rate": 0, "crash_after": calls, "vms_survive": False, "outage_after": None}
+    rows = await play([{"requests": [("pause", 0)], **faults}])
     assert [row.state for row in rows.values()] == [state]
+
+
+@pytest.mark.parametrize(("calls", "state"), [(0, State.RUNNING), (1, State.PAUSED)])
+async def test_a_pause_that_gets_no_answer_is_left_to_the_reconciler(calls, state):
+    async with world_with_a_sandbox() as (world, name):
+        world.host.calls_until_outage = calls
+        with pytest.raises(HostUnreachable):
+            await world.lifecycle.pause(TEAM, name)
+        world.host.calls_until_outage = float("inf")
+        await world.reconciler.tidy()
+        assert (await world.rows())[name].state == State.PAUSING
+        await world.reconciler.reconcile()
+        assert (await world.rows())[name].state == state
+        assert await world.request("connect", name)
+
+
+async def test_a_kill_needs_no_answer():
+    async with world_with_a_sandbox() as (world, name):
+        world.host.calls_until_outage = 0
+        await world.lifecycle.kill(TEAM, name)
+        assert ((await world.rows())[name].state, list(world.host.running)) == (State.ENDED, [name])
+        world.host.calls_until_outage = float("inf")
+        await world.reconciler.reconcile()
+        assert not world.host.running
+
+
+@pytest.mark.parametrize("calls", [0, 1])
+async def test_a_policy_that_gets_no_answer_is_sent_again_and_a_refused_one_is_withdrawn(calls):
+    closed = NetworkPolicy(allow_internet_access=False)
+    async with world_with_a_sandbox() as (world, name):
+        world.host.calls_until_outage = calls
+        with pytest.raises(HostUnreachable, match="is recorded"):
+            await world.lifecycle.update_network(TEAM, name, closed)
+        world.host.calls_until_outage = float("inf")
+        await world.reconciler.reconcile()
+        assert world.host.policies[name] == (await world.rows())[name].network == closed
+
+        world.host.failure_rate = 1
+        with pytest.raises(DiskFull):
+            await world.lifecycle.update_network(TEAM, name, NetworkPolicy())
+        assert world.host.policies[name] == (await world.rows())[name].network == closed
 
 
 def test_every_state_can_end_and_the_end_is_final():

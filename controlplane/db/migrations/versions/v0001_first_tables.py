@@ -54,6 +54,8 @@ def upgrade() -> None:
         *_size(),
         Column("access_token", Text, nullable=False),
         Column("metadata", JSON, nullable=False),
+        Column("network", JSON, nullable=False),
+        Column("network_unconfirmed", Boolean, nullable=False),
         Column("started_at", BigInteger, nullable=False),
         Column("ends_at", BigInteger, nullable=False),
         Column("end_reason", Text),
