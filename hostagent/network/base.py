@@ -24,7 +24,10 @@ class Slot:
     tap_fd: int | None
     """An open, non-blocking tap with no packet information and no vnet header. None when there is no network."""
     namespace: Path | None = None
-    """In place of `tap_fd`: a network namespace for the VM's process to join, where any user can open TAP_NAME."""
+    """In place of `tap_fd`: a network namespace for the VM's process to join, where it opens TAP_NAME.
+
+    A process that is not root needs `ownership.give_tap_to` first.
+    """
 
 
 class Network(ABC):

@@ -13,6 +13,8 @@ TO_HUB = "hub"
 GATE_PORTS = (80, 443)
 GATE_MARK = 1
 """On the gate's own connections. Setting a mark takes a privilege that a VM's process in the namespace lacks."""
+STRAY_MARK = 2
+"""On a segment that poses as a server's. If it were tracked, NAT would give it another port."""
 
 # The host tracks every guest's flows in one table, which one guest must not fill.
 MAX_FLOWS = 8192
@@ -84,6 +86,10 @@ def guard_slot(plan: Plan, verdicts: Verdicts, spare_resolver: str | None) -> No
                 ct status dnat accept
                 ip saddr @denied ip saddr != @allowed goto refuse
                 ct state established accept
+            }}
+            chain untrack {{
+                type filter hook output priority raw;
+                meta mark {STRAY_MARK} notrack
             }}
             chain output {{
                 type filter hook output priority filter;

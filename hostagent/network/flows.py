@@ -12,6 +12,7 @@ from pyroute2 import Conntrack, NetlinkError
 from pyroute2.netlink.nfnetlink.nfctsocket import NFCTAttrTuple
 
 from hostagent.network.base import GUEST_ADDRESS
+from hostagent.network.firewall import STRAY_MARK
 from ramet.network_policy import Verdicts
 
 _TCP_ACK = 0x10
@@ -48,6 +49,7 @@ def reset_denied(verdicts: Verdicts) -> None:
         entries = list(table.dump_entries(tuple_orig=NFCTAttrTuple(saddr=GUEST_ADDRESS, proto=socket.IPPROTO_TCP)))
     with socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_RAW) as raw:
         raw.setblocking(False)
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, STRAY_MARK)
         for entry in entries:
             flow = entry.tuple_orig
             # A diverted connection is the gate's to end.

@@ -77,7 +77,7 @@ class HostBorder(Border):
                 }}
                 chain forward {{
                     type filter hook forward priority filter;
-                    iifname {ours} oifname "{LINK_PREFIX}*" goto refuse
+                    iifname "{LINK_PREFIX}*" oifname "{LINK_PREFIX}*" goto refuse
                     oifname {ours} ct state != {{ established, related }} drop
                 }}
                 chain source {{

@@ -19,6 +19,7 @@ from ramet.errors import NoCapacity
 
 _TUNSETIFF = 0x400454CA
 _TUNSETPERSIST = 0x400454CB
+_TUNSETOWNER = 0x400454CC
 _IFF_TAP = 0x0002
 _IFF_NO_PI = 0x1000
 _NUD_PERMANENT = 0x80
@@ -69,7 +70,7 @@ def add_tap() -> int:
     """Make the guest's tap, which lasts while the returned descriptor is open."""
     fd = open_tun()
     try:
-        fcntl.ioctl(fd, _TUNSETIFF, struct.pack("16sH22x", TAP_NAME.encode(), _IFF_TAP | _IFF_NO_PI))
+        _attach(fd)
         with IPRoute(groups=0) as netlink:
             _connect(netlink, TAP_NAME, GATEWAY_ADDRESS, PREFIX_LENGTH, GUEST_ADDRESS, GUEST_MAC, address=GATEWAY_MAC)
     except BaseException:
@@ -79,12 +80,25 @@ def add_tap() -> int:
 
 
 def add_lasting_tap() -> None:
-    """Make a tap that lasts as long as its namespace. It has no owner, so whoever runs in there can open it."""
+    """Make a tap that lasts as long as its namespace. Nothing holds it open, and it has no owner yet."""
     fd = add_tap()
     try:
         fcntl.ioctl(fd, _TUNSETPERSIST, 1)
     finally:
         os.close(fd)
+
+
+def set_tap_owner(uid: int) -> None:
+    fd = open_tun()
+    try:
+        _attach(fd)
+        fcntl.ioctl(fd, _TUNSETOWNER, uid)
+    finally:
+        os.close(fd)
+
+
+def _attach(tun_fd: int) -> None:
+    fcntl.ioctl(tun_fd, _TUNSETIFF, struct.pack("16sH22x", TAP_NAME.encode(), _IFF_TAP | _IFF_NO_PI))
 
 
 def add_link(link: Link, hub_fd: int) -> None:
