@@ -22,6 +22,7 @@ from hostagent.engines.firecracker import cgroups, requests
 from hostagent.engines.firecracker.releases import Release
 from hostagent.engines.firecracker.requests import Request
 from hostagent.engines.process import VmProcess
+from hostagent.network.ownership import give_tap_to
 from ramet.errors import RametError, SandboxGone, SetupError, explain
 from ramet.files import MIB
 from ramet.wire import Resources
@@ -59,6 +60,7 @@ class Jail(Berth):
         return False
 
     async def start(self, namespace: Path) -> None:
+        await give_tap_to(self._uid, namespace)
         programs = self.release.directory
         command: list[str | Path] = [
             *(programs / "jailer", "--id", self.name, "--exec-file", programs / "firecracker"),
@@ -72,7 +74,7 @@ class Jail(Berth):
                 f"pids.max={cgroups.MAX_THREADS}",
             ),
             # Firecracker's own seccomp filters are on unless it is told otherwise.
-            *("--", "--api-sock", f"/{requests.API_SOCKET}", "--level", "Warning"),
+            *("--", "--api-sock", f"/{requests.API_SOCKET}", "--level", "Error"),
         ]
         # A change of uid would undo the tie to the agent anyway.
         self.process = VmProcess.start(self.directory, command, outlives_agent=True)

@@ -57,9 +57,9 @@ def _per_second(tokens: int) -> dict[str, int]:
 
 def kernel_arguments() -> str:
     # A panic or a reboot ends the process. Linux hands init a setting that it does not know as a variable.
-    arguments = "console=ttyS0 quiet panic=-1 reboot=k swiotlb=noforce cryptomgr.notests ramet_link=vsock"
+    arguments = "console=ttyS0 8250.nr_uarts=1 quiet panic=-1 reboot=k swiotlb=noforce ramet_link=vsock"
     # A huge page is 2 MiB to copy at a fork, and no longer shared, for the sake of one byte written.
-    arguments += " transparent_hugepage=madvise"
+    arguments += " transparent_hugepage=madvise cryptomgr.notests"
     return arguments + (" i8042.noaux i8042.nomux i8042.dumbkbd" if platform.machine() == "x86_64" else "")
 
 
