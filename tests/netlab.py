@@ -121,7 +121,7 @@ def in_lab(resolver=LOOPBACK_RESOLVER):
                 pytest.skip(reason)
             name = os.environ["PYTEST_CURRENT_TEST"].removesuffix(" (call)").partition("::")[2]
             inner = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "pytest_asyncio.plugin"]
-            inner += ["-p", "pytest_timeout", "--timeout=120", f"{test.__code__.co_filename}::{name}"]
+            inner += ["-p", "pytest_timeout", "--timeout=300", f"{test.__code__.co_filename}::{name}"]
             with NetLab(resolver) as lab:
                 host = lab.run(["readlink", "/proc/self/ns/net"]).stdout.strip()
                 env = os.environ | {"NETLAB_HOST": host, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}

@@ -8,14 +8,13 @@ operator's rules and the hub's judge whatever address DNS gave.
 import asyncio
 import contextlib
 import socket
-import struct
 from collections.abc import Awaitable, Callable, Sequence
 from ipaddress import IPv4Address, IPv4Network
 
 from hostagent.network import ranges, resolvers
 from hostagent.network.firewall import GATE_MARK, GATE_PORTS
 from hostagent.network.greetings import MAX_GREETING_BYTES, HttpGreeting, TlsGreeting
-from hostagent.network.serving import Quota, Server, listen, together
+from hostagent.network.serving import Quota, Server, listen, reset_on_close, together
 from ramet.network_policy import Verdicts
 
 _QUOTA = Quota(each_guest=256, all_guests=8192)
@@ -62,7 +61,7 @@ class Gate(Server):
     async def _carry(self, guest: socket.socket) -> None:
         port, task = guest.getsockname()[1], asyncio.current_task()
         assert task is not None
-        _reset_on_close(guest, True)
+        reset_on_close(guest, True)
         async with asyncio.timeout(_SETUP_TIMEOUT_S):
             name, greeting = await self._read_greeting(guest, port)
             if not self._verdicts.permits_name(name):
@@ -73,13 +72,13 @@ class Gate(Server):
                 return
             self._open[task] = (name, address)
             try:
-                _reset_on_close(server, True)
+                reset_on_close(server, True)
                 await self._loop.sock_sendall(server, greeting)
                 await together(self._copy(guest, server), self._copy(server, guest))
             finally:
                 del self._open[task]
-            _reset_on_close(server, False)
-            _reset_on_close(guest, False)
+            reset_on_close(server, False)
+            reset_on_close(guest, False)
 
     async def _read_greeting(self, guest: socket.socket, port: int) -> tuple[str, bytes]:
         parser, seen = TlsGreeting() if port == 443 else HttpGreeting(), b""
@@ -105,11 +104,6 @@ class Gate(Server):
             await self._loop.sock_sendall(sink, data)
             await asyncio.sleep(0)  # Neither call yields while its socket is ready.
         sink.shutdown(socket.SHUT_WR)
-
-
-def _reset_on_close(connection: socket.socket, reset: bool) -> None:
-    """An orderly close would pass a cut download off as a whole one. This holds even if the helper is killed."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
 async def _look_up(name: str, servers: Sequence[str]) -> list[IPv4Address]:

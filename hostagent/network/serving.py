@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,11 @@ def listen(kind: socket.SocketKind, port: int) -> socket.socket:
         listener.close()
         raise
     return listener
+
+
+def reset_on_close(connection: socket.socket, reset: bool) -> None:
+    """An orderly close would pass a cut download off as a whole one. This holds even if the helper is killed."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0))
 
 
 @dataclass
@@ -63,6 +69,7 @@ class Server:
             if task := self.start(lambda: converse(connection)):
                 task.add_done_callback(lambda _: connection.close())
             else:
+                reset_on_close(connection, True)
                 connection.close()
 
         self.keep_receiving(listener, accept)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import ssl
@@ -153,10 +154,13 @@ async def test_a_guest_that_hoards_connections_hinders_no_other():
             hoard.close()
             await until(lambda: hoarder.run(ask_for, INTERNET_NAME) == "outside")
 
-            def flood():
-                with socket.socket(type=socket.SOCK_DGRAM) as sender:
-                    for port in range(10_000, 10_000 + 2 * firewall.MAX_FLOWS):
-                        sender.sendto(b"", (OTHER_ADDRESS, port))
+            ports = itertools.cycle(range(10_000, 60_000))
+            sender = hoard.enter_context(hoarder.run(socket.socket, socket.AF_INET, socket.SOCK_DGRAM))
 
-            hoarder.run(flood)
+            async with asyncio.timeout(60):
+                while hoarder.ask(OTHER_ADDRESS, netlab.PORT, 0.1)[0] != "ECONNREFUSED":
+                    for port in itertools.islice(ports, 200):
+                        sender.sendto(b"", (OTHER_ADDRESS, port))
+                    await asyncio.sleep(0.1)  # The limit on new flows must have room for the probe.
+            assert next(ports) - 10_000 > firewall.MAX_FLOWS // 2
             assert neighbour.ask(OTHER_ADDRESS) == OUTSIDE

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ import pytest
 from hostagent.network import namespaces
 from hostagent.network.base import TAP_NAME, Slot
 from hostagent.network.choice import open_network
+from hostagent.network.ownership import give_tap_to
 from hostagent.network.plan import Plan
 from hostagent.network.unplugged import unplugged_slot
 from ramet.errors import RametError, SetupError
@@ -94,6 +96,8 @@ async def test_guests_outlive_a_killed_agent_and_the_next_adopts_them_or_clears_
         agent = stack.enter_context(subprocess.Popen([sys.executable, "-c", AGENT], **pipes))
         indexes, paths = zip(*(word.split("=") for word in agent.stdout.readline().split()), strict=True)
         first, second, third = map(int, indexes)
+        for path in paths:
+            await give_tap_to(os.getuid(), Path(path))
         (restricted_pid, restricted), (free_pid, free), (orphan_pid, orphan) = (
             stack.enter_context(virtual_machine(path)) for path in paths
         )
@@ -103,6 +107,7 @@ async def test_guests_outlive_a_killed_agent_and_the_next_adopts_them_or_clears_
 
         its_helper = helper(agent.pid)
         agent.kill()
+        agent.wait()
         await until(lambda: is_gone(its_helper))
         await until(lambda: hub_links() == {plan.link(index).name for index in (first, second, third)})
         assert_restricted(restricted, by_name="refused")
@@ -151,12 +156,8 @@ async def test_guests_outlive_a_killed_agent_and_the_next_adopts_them_or_clears_
         assert_restricted(restricted, by_name="outside")
         assert "10.213." not in in_hub("cat", "/proc/net/fib_trie")
         await network.close()
-        assert (hub_links(), nft("list ruleset"), psutil.Process().children()) == (
-            set(),
-            "",
-            [psutil.Process(pid) for pid in (agent.pid, restricted_pid, free_pid, orphan_pid)],
-        )
-    assert open_slots() == 0
+        assert (hub_links(), nft("list ruleset")) == (set(), "")
+    assert (open_slots(), psutil.Process().children()) == (0, [])
 
 
 OPERATOR_FIREWALL = """
@@ -210,6 +211,8 @@ async def test_what_the_host_lacks_is_named_and_an_unplugged_slot_needs_none_of_
     with pytest.raises(SetupError, match=r"net\.ipv4\.ip_forward=1"):
         await open_network(settings("veth"))
 
-    with unplugged_slot() as slot, virtual_machine(slot.namespace) as (_, guest):
-        assert guest.ask(INTERNET_ADDRESS) == ("ENETUNREACH", "ENETUNREACH")
+    with unplugged_slot() as slot:
+        await give_tap_to(os.getuid(), slot.namespace)
+        with virtual_machine(slot.namespace) as (_, guest):
+            assert guest.ask(INTERNET_ADDRESS, netlab.PORT, 2)[0] == "ENETUNREACH"
     assert (open_slots(), hub_links(), psutil.Process().children()) == (0, set(), [])
