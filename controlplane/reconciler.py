@@ -16,6 +16,7 @@ from controlplane.db.database import SECOND, now
 from controlplane.db.sandboxes import SandboxRow
 from controlplane.lifecycle import Lifecycle, finish_pause, undo_pause
 from controlplane.plane import Plane
+from controlplane.policies import resend_unconfirmed
 from controlplane.states import UNDER_WAY, State
 from ramet.errors import Conflict, HostUnreachable, NotFound
 from ramet.tasks import Background, log_failure
@@ -105,6 +106,7 @@ class Reconciler:
                 current = await self._run(sandboxes.get, sandbox_id)
                 if current is None or current.state not in _ON_A_HOST or current.epoch != epoch:
                     await self._host.stop(sandbox_id, epoch)
+        await resend_unconfirmed(self._plane)
 
     async def _mend(self, row: SandboxRow, report: Report) -> str | None:
         runs = report.running.get(row.id) == row.epoch
