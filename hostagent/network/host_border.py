@@ -14,6 +14,7 @@ from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 
 from hostagent.network import firewall, namespaces, nft, requirements, wiring
 from hostagent.network.border import Border
+from hostagent.network.conntrack import NETLINK_NETFILTER
 from hostagent.network.fatal import start_vital_thread
 from hostagent.network.host_addresses import await_change
 from hostagent.network.plan import LINK_PREFIX, Plan
@@ -21,7 +22,6 @@ from ramet.errors import SetupError
 from ramet.network_policy import NetworkPolicy, Verdicts
 
 _MAIN_TABLE = 254
-_NETLINK_NETFILTER = 12
 _NFNLGRP_NFTABLES = 7
 _CHECK_INTERVAL_S = 0.2
 
@@ -89,7 +89,7 @@ class HostBorder(Border):
 
     def _keep_guarded(self) -> None:
         """Reloading a host's firewall often begins with `flush ruleset`, which takes this table too."""
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER) as events:
+        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as events:
             events.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
             while True:
                 with self._changing:

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from hostagent.network import dns_relay, firewall, flows, gate, namespaces, resolvers, wiring
+from hostagent.network import conntrack, dns_relay, firewall, gate, namespaces, resets, resolvers, wiring
 from hostagent.network.border import Border
 from hostagent.network.dns_relay import DnsRelay
 from hostagent.network.gate import Gate
@@ -113,15 +113,15 @@ class Slots:
             slot.gate.enforce(verdicts)
         if verdicts.denied:
             # The policy stands by now, so nothing may be raised. Without this a guest fails at its next packet.
-            with contextlib.suppress(Exception):
-                await self._in(slot.namespace_fd, self._cleaners, lambda: flows.reset_denied(verdicts))
+            with contextlib.suppress(OSError):
+                await self._in(slot.namespace_fd, self._cleaners, lambda: resets.reset_denied(verdicts))
 
     async def unplug(self, index: int) -> None:
         link = self._plan.link(index)
 
         def cut_off() -> None:
             wiring.remove_link(link.name)
-            flows.forget_from(link.slot_address)
+            conntrack.forget(link.slot_address)
 
         slot = self._slots.pop(index, None)
         try:
@@ -142,13 +142,13 @@ class Slots:
         async def remove(name: str) -> None:
             await self._in_hub(self._cleaners, lambda: wiring.remove_link(name))
 
-        def is_stale(address: str) -> bool:
-            index = self._plan.index_of(address)
+        def is_stale(flow: conntrack.Flow) -> bool:
+            index = self._plan.index_of(flow.source)
             return index is not None and index not in self._slots
 
         await asyncio.gather(*map(remove, found - kept))
         # Nobody waits for this, which is slow on a busy host. A new slot's own NAT keeps an old flow from its guest.
-        self._cleaners.submit(self._entering, self._border.hub_fd, lambda: flows.forget_where(is_stale))
+        self._cleaners.submit(self._entering, self._border.hub_fd, lambda: conntrack.forget(only_if=is_stale))
 
     async def _open_gate(self, slot: _Slot, verdicts: Verdicts) -> None:
         async def socket_in_slot() -> socket.socket:

@@ -144,6 +144,7 @@ async def test_guests_outlive_a_killed_agent_and_the_next_adopts_them_or_clears_
         await network.release(free_slot)
         assert plan.link(second).name not in hub_links()
         assert not flows_from(plan.link(second).slot_address)
+        assert flows_from(plan.link(first).slot_address)
 
         await network.detach()
         await network.close()
