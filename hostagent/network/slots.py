@@ -114,7 +114,7 @@ class Slots:
         if verdicts.denied:
             # The policy stands by now, so nothing may be raised. Without this a guest fails at its next packet.
             with contextlib.suppress(OSError):
-                await self._in(slot.namespace_fd, self._cleaners, lambda: resets.reset_denied(verdicts))
+                await self._in(slot.namespace_fd, self._urgent, lambda: resets.reset_denied(verdicts))
 
     async def unplug(self, index: int) -> None:
         link = self._plan.link(index)

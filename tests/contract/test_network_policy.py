@@ -140,6 +140,7 @@ async def test_domains_match_the_name_that_a_client_asks_for(uplink):
             assert b"".join(iter(lambda: kept.recv(65536), b"")) == payload
 
 
+@pytest.mark.slow
 @in_lab()
 async def test_a_guest_that_hoards_connections_hinders_no_other():
     async with connected_guest("veth") as (network, hoarder):

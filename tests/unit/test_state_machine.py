@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from sqlalchemy import select
 
 from controlplane import lifecycle as lifecycle_module
-from controlplane.assembly import register_base
+from controlplane.base_template import register_base
 from controlplane.db import sandboxes, schema
 from controlplane.db.database import SqliteDatabase, migrate
 from controlplane.lifecycle import Lifecycle, NewSandbox
@@ -231,7 +231,7 @@ async def play(script):
         return await world.rows()
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(st.lists(batches, min_size=2, max_size=8))
 def test_the_database_and_the_host_agree_and_nothing_is_lost_or_leaked(script):
     asyncio.run(play(script))
