@@ -56,7 +56,9 @@ class Filter:
 
 def _load(row: Row[Any]) -> SandboxRow:
     # A stored policy was checked when it came in. Its lists can be long, and the reconciler reads every row often.
-    stored: dict[str, Any] = {name: tuple(value) if isinstance(value, list) else value for name, value in row.network.items()}
+    stored: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in row.network.items()
+    }
     columns: dict[str, Any] = {"state": State(row.state), "network": NetworkPolicy.model_construct(None, **stored)}
     return SandboxRow(**row._asdict() | columns)
 
