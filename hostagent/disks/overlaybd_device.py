@@ -31,6 +31,8 @@ FIRST_PROJECT = 2_000_000_000
 IDLE_TIMEOUT_S = 5
 
 Config = dict[str, Any]
+Upper = dict[str, str]
+"""The paths of a writable layer's data and index."""
 
 
 @dataclass(frozen=True)
@@ -111,37 +113,43 @@ class OverlaybdDevice:
         if self.upper not in (upper, staged):
             raise NotFound(f"Disk {self.name} writes to {self.upper.name}, which is not its sandbox's layer.")
         self._unstage()
-        self._charge(self.upper)  # A seal lifts the quota first.
+        self._charge(self._config["upper"])  # A seal lifts the quota first.
         self.node, self._descriptor = self._tcmu.open()
 
     def _use(self, config: Config) -> None:
         self._config, self.upper = config, Path(config["upper"]["data"])
 
-    def _new_upper(self, data: Path, size_mb: int) -> dict[str, str]:
-        # The index is outside the quota: overlaybd ignores a failed write to it, and then seals without that extent.
+    def _new_upper(self, data: Path, size_mb: int) -> Upper:
         index = self._directory / f"{data.name}.index"
         lsmt.create_upper(data, index, size_mb * MIB)
-        self._charge(data)
-        return {"data": str(data), "index": str(index)}
+        upper = {"data": str(data), "index": str(index)}
+        self._charge(upper)
+        return upper
 
     @property
     def _project(self) -> int:
         return FIRST_PROJECT + self._tcmu.host_number
 
-    def _charge(self, layer: Path) -> None:
+    def _charge(self, upper: Upper) -> None:
+        """The index too, since discards grow only that. overlaybd ignores a failed write to it, and would seal without
+        that extent, but a layer that has met the kernel's limit is over its quota for good, and so is never sealed.
+        """
         if self._site.has_quotas:
-            quota.assign(layer, self._project)
+            project = self._project
+            for path in upper.values():
+                quota.assign(Path(path), project)
 
-    def _discharge(self, layer: Path) -> None:
+    def _discharge(self, upper: Upper) -> None:
         if self._site.has_quotas:
-            with suppress(FileNotFoundError):  # Its owner has deleted it.
-                quota.assign(layer, quota.project_of(layer.parent))
+            for path in map(Path, upper.values()):
+                with suppress(FileNotFoundError):  # A layer's owner may have deleted it.
+                    quota.assign(path, quota.project_of(path.parent))
 
     def _unstage(self) -> None:
         """Drop what was staged and never used, and the indexes of layers that are sealed."""
         self._next = None
         with suppress(FileNotFoundError):
-            self._discharge(Path(json.loads(self._next_path.read_bytes())["upper"]["data"]))
+            self._discharge(json.loads(self._next_path.read_bytes())["upper"])
             self._next_path.unlink()
         for index in self._directory.glob("*.index"):
             if str(index) != self._config["upper"]["index"]:
@@ -185,7 +193,7 @@ class OverlaybdDevice:
         # A seal renumbers the layers, so a read that is waiting for one of them would go on in the wrong file.
         if not tcmu.wait_until_idle(self.node, IDLE_TIMEOUT_S):
             raise Busy("The disk is still waiting for a read. Check that overlaybd and `ramet layers` run.")
-        self._discharge(self.upper)  # The seal appends to it, and must not meet the quota.
+        self._discharge(self._config["upper"])  # The seal appends to it, and must not meet the quota.
         size = self.upper.stat().st_size
         status = self._site.daemon.seal(self.name, self._next_path)
         staged, self._next = self._next, None
@@ -206,7 +214,7 @@ class OverlaybdDevice:
                 raise
         else:
             # Whatever it appended is dead data in a log, and a restarted daemon opens the old config.
-            self._charge(self.upper)
+            self._charge(self._config["upper"])
             answer = f"answered {status}" if status else "did not answer"
             raise RametError(f"overlaybd did not seal the disk: it {answer}. Its log says why.")
 
@@ -218,7 +226,7 @@ class OverlaybdDevice:
         if self._site.has_quotas:
             for path in (self._config_path, self._next_path):
                 with suppress(FileNotFoundError, ValueError):  # A power cut can leave it empty.
-                    self._discharge(Path(json.loads(path.read_bytes())["upper"]["data"]))
+                    self._discharge(json.loads(path.read_bytes())["upper"])
             # Now, as the project's number passes to another device once the target is gone.
             if self._tcmu.is_prepared:
                 quota.set_limit(self._site.directory, self._project, 0)

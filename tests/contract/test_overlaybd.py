@@ -16,7 +16,6 @@ import pytest
 from hostagent.disks import overlaybd_device, quota, tcmu
 from hostagent.disks.base import StoredLayer
 from hostagent.disks.overlaybd import OverlaybdDisks
-from hostagent.disks.overlaybd_api import Daemon
 from ramet.blobs.directory import DirectoryStore
 from ramet.blobs.format import pack
 from ramet.config import Settings
@@ -176,6 +175,15 @@ async def test_a_chain_of_live_seals_reads_the_same_reopened_and_squashed(home):
         assert read(await home.open(*layers[:keep], merged)) == content
 
 
+async def test_a_discard_hides_the_layers_below_also_after_a_squash(home):
+    disk = await home.open(home.base)
+    subprocess.run(["blkdiscard", "--force", "--offset=1M", "--length=2M", disk.device], check=True)
+    sealed, merged = await home.seal(disk), home.new_layer()
+    await home.disks.squash([home.base, sealed], 1, merged, SIZE_MB)
+    content = BASE[:MIB] + bytes(2 * MIB) + BASE[3 * MIB :]
+    assert read(disk) == read(await home.open(home.base, merged)) == content
+
+
 async def test_a_disk_larger_than_its_layers_has_zeros_beyond_them(home):
     disk = await home.open(home.base, size_mb=8192)
     assert int(Path("/sys/block", disk.device.name, "size").read_text()) * 512 == 8192 * MIB
@@ -243,6 +251,10 @@ async def test_the_kernel_stops_a_disk_at_its_quota_and_spares_its_neighbour(hom
     with pytest.raises(OSError, match="Input/output error"):
         overwrite(QUOTA_MB)
     assert disk.upper.stat().st_size <= QUOTA_MB * MIB + overlaybd_device.QUOTA_GRACE
+    # Discards grow only the index. The first upper's must not eat into the second one's quota.
+    indexes = (home.directory / disk.name).glob("*.index")
+    charged = [index.stem for index in indexes if quota.project_of(index) == quota.project_of(disk.upper)]
+    assert charged == [disk.upper.name]
     assert f"over {QUOTA_MB} MiB" in disk.over_quota()
     with pytest.raises(DiskFull, match="RAMET_UPPER_QUOTA_MB"):
         await home.seal(disk)
@@ -326,7 +338,6 @@ async def test_a_disk_outlives_its_daemon(home):
     subprocess.run(["systemctl", "kill", "--signal=KILL", "overlaybd-tcmu"], check=True)
     content = write(disk, content, 8192, b"d" * 512, os.O_DIRECT)
     assert read(disk) == content
-    Daemon(home.settings.overlaybd_port).require()
     assert read(await home.open(home.base, first, await home.seal(disk))) == content
 
 
