@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 from controlplane.auth import DEFAULT_TEAM, set_only_key
-from controlplane.base_template import register_base as register_base
 from controlplane.db.database import SqliteDatabase, migrate
 from controlplane.hosts import Host
 from controlplane.plane import Plane
