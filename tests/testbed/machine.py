@@ -21,6 +21,7 @@ from tests.testbed.image import Image, cache
 
 BOOT_TIMEOUT_S = 900
 SPARE_DISKS = {"data": "40G", "spare": "20G"}
+_PYTHON_PACKAGES = "/usr/lib/python3/dist-packages"
 
 
 class Machine:
@@ -58,6 +59,8 @@ class Machine:
         ]
         subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
         self._await_boot(other_than="")
+        self.copy_in([Path(__file__).with_name("zip_bytecode.py")], f"{_PYTHON_PACKAGES}/")
+        self.run(f"echo 'import zip_bytecode' >{_PYTHON_PACKAGES}/zip_bytecode.pth; python3 -c pass")
 
     def reboot(self) -> None:
         boot_id = self._boot_id()
