@@ -21,14 +21,15 @@ def pytest_collection_modifyitems(items):
 
 
 @contextmanager
-def _booted(name, keep=False):
+def _booted(name, build_image, *, with_python=False, keep=False):
     machine = Machine(name)
     try:
         if not (keep and machine.pid):
-            built = image.ensure_built(SUITE)
+            built = build_image()
             machine.create()
-            machine.boot(built, disks=[workbench.make_python_disk(machine)])
-            workbench.mount_python_disk(machine)
+            machine.boot(built, disks=[workbench.make_python_disk(machine)] if with_python else [])
+            if with_python:
+                workbench.mount_python_disk(machine)
         yield machine
     finally:
         if not keep:
@@ -36,15 +37,21 @@ def _booted(name, keep=False):
 
 
 @pytest.fixture(scope="module")
-def bare_machine():
-    with _booted(f"bare-{os.getpid()}") as machine:
+def stocked_machine():
+    """It has every package that the playbook would install, which saves minutes."""
+    packages = ("nftables", "python3-apt", "xfsprogs")
+    with _booted(
+        f"stocked-{os.getpid()}", lambda: image.ensure_built("bookworm", packages, on_template=True)
+    ) as machine:
         yield machine
 
 
 @pytest.fixture(scope="module")
 def lasting_machine():
     """Bare at first. With RAMET_TEST_KEEP it is the VM of that name, which is left running."""
-    with _booted(KEPT or f"host-{os.getpid()}", keep=bool(KEPT)) as machine:
+    with _booted(
+        KEPT or f"host-{os.getpid()}", lambda: image.ensure_built(SUITE), with_python=True, keep=bool(KEPT)
+    ) as machine:
         yield machine
 
 

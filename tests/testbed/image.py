@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from hostagent.disks.qcow2 import Qcow2Disks
 from hostagent.programs import run
-from hostagent.templates import debian
+from hostagent.templates import base, debian
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.progress import step
@@ -21,6 +22,7 @@ BARE = (
     *("apt", "dbus", "iproute2", "kmod", "netbase", "openssh-server", "procps"),
     *("python3", "rsync", "sudo", "systemd", "systemd-sysv", "udev", "e2fsprogs", "mount"),
 )
+MODULES = "usr/lib/modules"
 DISK_BYTES = 24 << 30
 INSTALL_SCRIPT = Path(__file__).with_name("install.sh")
 INSTALLED = "testbed: installed"
@@ -54,9 +56,10 @@ class Image:
         return self.directory / "host-key"
 
 
-def ensure_built(suite: str, extra_packages: Sequence[str] = ()) -> Image:
+def ensure_built(suite: str, extra_packages: Sequence[str] = (), *, on_template: bool = False) -> Image:
+    """Building on Ramet's base template takes a fraction of the time, and gives a server that is far from bare."""
     packages = sorted({*BARE, *extra_packages})
-    digest = hashlib.sha256(repr((packages, INSTALL_SCRIPT.read_bytes())).encode()).hexdigest()[:12]
+    digest = hashlib.sha256(repr((packages, INSTALL_SCRIPT.read_bytes(), on_template)).encode()).hexdigest()[:12]
     image = Image(cache() / f"{suite}-{digest}")
     with image.directory.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -64,35 +67,57 @@ def ensure_built(suite: str, extra_packages: Sequence[str] = ()) -> Image:
             work = image.directory.with_suffix(".building")
             shutil.rmtree(work, ignore_errors=True)
             try:
-                asyncio.run(_build(work, suite, packages)).directory.rename(image.directory)
+                asyncio.run(_build(work, suite, packages, on_template)).directory.rename(image.directory)
             finally:
                 shutil.rmtree(work, ignore_errors=True)
     return image
 
 
-async def _build(work: Path, suite: str, packages: Sequence[str]) -> Image:
-    image, root = Image(work / "image"), work / "root"
+async def _build(work: Path, suite: str, packages: Sequence[str], on_template: bool) -> Image:
+    image, additions = Image(work / "image"), work / "additions"
     image.directory.mkdir(parents=True)
-    with step(f"Testbed image 1/3: downloading Debian {suite}"):
+    debian.make_root(additions)
+    template = await base.ensure_built(Settings(), Qcow2Disks()) if on_template else None
+    with step(f"Testbed image 1/2: downloading and unpacking Debian {suite}"):
         archive = _archive(work / "apt", suite)
         await archive.update()
-        # Naming usr-is-merged keeps apt from choosing usrmerge, and mawk from choosing among the awks.
-        essential = await archive.download("?essential", "mawk", *(["usr-is-merged"] if suite == "bookworm" else []))
-        others = await archive.download("?essential", "mawk", *packages)
-        kernel = await archive.download_kernel()
-    with step("Testbed image 2/3: unpacking"):
-        debian.make_root(root)
-        for package in [*essential, *others]:
-            await debian.add_package(package, root, extract=package in essential)
-        await _add_kernel(kernel, work / "linux", root, image)
-        await _add_keys(root, image)
-        shutil.copyfile(INSTALL_SCRIPT, root / "install.sh")
-        with image.disk.open("wb") as disk:
-            disk.truncate(DISK_BYTES)
-        await run("mkfs.ext4", "-q", "-E", "lazy_itable_init=1,lazy_journal_init=1", "-d", root, image.disk)
-    with step(f"Testbed image 3/3: installing {len(essential) + len(others)} packages in a VM"):
+        if template:
+            await _start_from_template(template.layer, image.disk, work / "apt/status")
+        else:
+            await _start_from_essentials(archive, suite, work / "root", image.disk, additions)
+        for package in await archive.download(*([] if template else _essentials(suite)), *packages):
+            await debian.add_package(package, additions, extract=False)
+        await _add_kernel(await archive.download_kernel(), work / "linux", additions, image)
+        await _add_keys(additions, image)
+        await run("tar", "--create", "--file", work / "additions.tar", "-C", additions, "debs", "keys", MODULES)
+        for file in (work / "additions.tar", INSTALL_SCRIPT):
+            await run("debugfs", "-w", "-R", f'write "{file}" {file.name}', image.disk)
+    with step(f"Testbed image 2/2: installing {len(list(additions.glob('debs/*')))} packages in a VM"):
         await _install(image, suite, work / "console")
     return image
+
+
+def _essentials(suite: str) -> list[str]:
+    # Naming usr-is-merged keeps apt from choosing usrmerge, and mawk from choosing among the awks.
+    return ["?essential", "mawk", *(["usr-is-merged"] if suite == "bookworm" else [])]
+
+
+async def _start_from_essentials(archive: debian.Archive, suite: str, root: Path, disk: Path, additions: Path) -> None:
+    debian.make_root(root)
+    for package in await archive.download(*_essentials(suite)):
+        await debian.add_package(package, root, extract=True)
+    (root / "debs").replace(additions / "debs")
+    with disk.open("wb") as file:
+        file.truncate(DISK_BYTES)
+    await run("mkfs.ext4", "-q", "-E", "lazy_itable_init=1,lazy_journal_init=1", "-d", root, disk)
+
+
+async def _start_from_template(layer: Path, disk: Path, apt_status: Path) -> None:
+    await run("qemu-img", "convert", "-f", "qcow2", "-O", "raw", layer, disk)
+    # The template was captured while mounted, and a journal replayed later would undo what debugfs writes.
+    await run("e2fsck", "-p", "-E", "journal_only", disk)
+    # From this, apt knows what not to download.
+    await run("debugfs", "-R", f'dump /var/lib/dpkg/status "{apt_status}"', disk)
 
 
 def _archive(directory: Path, suite: str) -> debian.Archive:
@@ -108,7 +133,7 @@ async def _add_kernel(package: Path, scratch: Path, root: Path, image: Image) ->
     (kernel,) = scratch.glob("boot/vmlinuz-*")
     shutil.copyfile(kernel, image.kernel)
     (modules,) = [*scratch.glob("lib/modules"), *scratch.glob("usr/lib/modules")]
-    modules.rename(root / "usr/lib/modules")
+    modules.rename(root / MODULES)
 
 
 async def _add_keys(root: Path, image: Image) -> None:

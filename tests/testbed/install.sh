@@ -1,14 +1,20 @@
 #!/bin/bash
-# Runs as init in a VM whose disk holds the essential packages, merely extracted, and every package in /debs.
+# Runs as init in a VM whose disk holds either the essential packages, merely extracted, or a whole Debian.
+# /additions.tar has the packages to install, the kernel's modules and the SSH keys.
 set -euo pipefail
 export PATH=/usr/sbin:/usr/bin DEBIAN_FRONTEND=noninteractive DEBCONF_NONINTERACTIVE_SEEN=true
 suite=$1
 
-# The host may have extracted these files without privilege, and with any umask.
-find / -xdev ! -uid 0 -exec chown -h 0:0 {} +
+is_whole() { test -s /var/lib/dpkg/status; }
+
+tar --extract --no-same-owner --keep-directory-symlink --file /additions.tar -C /
 mkdir -p /proc /sys /dev /var/lib/dpkg /etc/dpkg/dpkg.cfg.d
+if ! is_whole; then
+    # The host may have extracted these files without privilege.
+    find / -xdev ! -uid 0 -exec chown -h 0:0 {} +
+fi
 # `mount` is not among the essential packages.
-dpkg-deb --fsys-tarfile /debs/mount_*.deb | tar --extract --keep-directory-symlink -C /
+command -v mount || dpkg-deb --fsys-tarfile /debs/mount_*.deb | tar --extract --keep-directory-symlink -C /
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
@@ -37,15 +43,17 @@ LoginGraceTime 600
 Subsystem sftp internal-sftp
 END
 
-# Every other package's scripts assume that these are set up, and they need an awk before its package has linked one.
-ln -s mawk /usr/bin/awk
-for package in base-passwd base-files dpkg libc6 perl-base; do
-    dpkg --force-depends --install /debs/"$package"_*.deb
-    rm /debs/"$package"_*.deb
-done
-rm /usr/bin/awk
-dpkg --force-depends --install /debs/mawk_*.deb /debs/debconf_*.deb
-rm /debs/mawk_*.deb /debs/debconf_*.deb
+if ! is_whole; then
+    # All other packages' scripts assume that these are set up, and need an awk before its package has linked one.
+    ln -s mawk /usr/bin/awk
+    for package in base-passwd base-files dpkg libc6 perl-base; do
+        dpkg --force-depends --install /debs/"$package"_*.deb
+        rm /debs/"$package"_*.deb
+    done
+    rm /usr/bin/awk
+    dpkg --force-depends --install /debs/mawk_*.deb /debs/debconf_*.deb
+    rm /debs/mawk_*.deb /debs/debconf_*.deb
+fi
 dpkg --force-depends --unpack /debs/*.deb
 UCF_FORCE_CONFFOLD=1 dpkg --configure --pending
 test -z "$(dpkg --audit)"
@@ -75,7 +83,7 @@ chmod 440 /etc/sudoers.d/admin
 install -D -m 644 /keys/login-key.pub /home/admin/.ssh/authorized_keys
 install -D -m 644 /keys/login-key.pub /root/.ssh/authorized_keys
 
-rm -r /debs /keys /usr/sbin/policy-rc.d /install.sh
+rm -r /additions.tar /debs /keys /usr/sbin/policy-rc.d /install.sh
 sync
 fstrim /
 # The shell still has its deleted script open, so only the kernel's emergency remount can leave the disk clean.

@@ -16,6 +16,11 @@ from tests.testbed.workbench import REPOSITORY
 ANSIBLE = REPOSITORY / "ansible"
 
 
+def footprint(machine: Machine) -> str:
+    """A digest of every file that a run could write, with the time at which it was last written."""
+    return machine.run("find /etc /opt /usr/local /var/lib /var/cache -xdev -printf '%p %T@\\n' | sort | sha256sum")
+
+
 @dataclass(frozen=True)
 class Run:
     status: int

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.testbed import inventory, workbench
-from tests.testbed.playbook import Playbook
+from tests.testbed.playbook import Playbook, footprint
 
 SUITES = os.environ.get("RAMET_TEST_PYTEST", 'tests/contract tests/host -m "not slow"')
 PRODUCTION = inventory.artifacts() is not None
@@ -15,6 +15,7 @@ SERVICES = [
     *("ramet-firewall", "ramet-kvm", "ramet-hardening", "ramet-hostagent", "ramet-controlplane"),
     *(("ramet-layers", "overlaybd-tcmu") if PRODUCTION else ()),
 ]
+ONBOARDED_BEFORE = "RAMET_TEST_KEEP names a VM that was onboarded before"
 production_only = pytest.mark.skipif(not PRODUCTION, reason=f"{inventory.NO_ARTIFACTS}, so the host has QEMU and qcow2")
 
 
@@ -28,14 +29,23 @@ def playbook(machine):
     return Playbook(machine, **inventory.variables())
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def runs(machine, playbook):
     """Onboards the VM. A bare one has its first run cut off in the longest task, and finished by a second."""
-    is_bare = not machine.run("ls /opt/ramet", check=False)
-    cut_off = [playbook.run_until("Install the wheels", "-vvv", "--diff")] if is_bare else []
+    cut_off = [playbook.run_until("Install the wheels", "-vvv", "--diff")] if is_bare(machine) else []
     last = playbook.run("-vvv", "--diff")
     last.changes()
     return [*cut_off, last]
+
+
+@pytest.fixture(autouse=True)
+def onboarded(request):
+    if request.function is not test_check_mode_foresees_an_onboarding_and_changes_nothing:
+        request.getfixturevalue("runs")
+
+
+def is_bare(machine):
+    return not machine.run("ls /opt/ramet", check=False)
 
 
 def main_pids(machine):
@@ -48,9 +58,18 @@ def sdk(machine, code):
     return machine.run(f'eval "$(ramet env)"; /opt/ramet/current/venv/bin/python -c {shlex.quote(program)}').strip()
 
 
+def test_check_mode_foresees_an_onboarding_and_changes_nothing(machine, playbook):
+    if not is_bare(machine):
+        pytest.skip(ONBOARDED_BEFORE)
+    before = footprint(machine)
+    assert playbook.run("--check", "--diff").changes() > 20
+    assert footprint(machine) == before
+    assert machine.run(f"wipefs {inventory.DATA_DISK}") == ""
+
+
 def test_a_run_that_was_cut_off_is_finished_by_the_next(runs):
     if len(runs) == 1:
-        pytest.skip("RAMET_TEST_KEEP names a VM that was onboarded before")
+        pytest.skip(ONBOARDED_BEFORE)
     cut_off, finishing = runs
     assert "Install the wheels" in cut_off.output, cut_off.output[-6000:]
     assert not cut_off.recap

@@ -7,24 +7,22 @@ import pytest
 
 from tests.testbed import lookalikes
 from tests.testbed.inventory import DATA_DISK, SPARE_DISK
-from tests.testbed.playbook import Playbook
+from tests.testbed.playbook import Playbook, footprint
 
-# Everything that a run could write, with the time at which it was last written.
-FOOTPRINT = "find /etc /opt /usr/local /var/lib /var/cache -xdev -printf '%p %T@\\n' | sort | sha256sum"
 BASICS = ("--tags", "packages,storage,firewall,kvm,hardening")
 
 
 @pytest.fixture(scope="module")
-def machine(bare_machine):
-    return bare_machine
+def machine(stocked_machine):
+    return stocked_machine
 
 
 @pytest.fixture(scope="module")
 def playbook(machine, tmp_path_factory):
-    """No test here installs a release, so the list of one will do."""
+    """No test here installs a release, so an empty one will do."""
     dist = tmp_path_factory.mktemp("dist")
     (dist / "x86_64").mkdir()
-    (dist / "x86_64/SHA256SUMS").write_text("00  images/image.json\n00  wheels/ramet-0-py3-none-any.whl\n")
+    (dist / "x86_64/SHA256SUMS").touch()
     return Playbook(machine, ramet_dist_dir=dist, storage_device=DATA_DISK)
 
 
@@ -35,7 +33,7 @@ def start_of(machine, disk):
 @pytest.mark.quick
 def test_preflight_reports_every_problem_with_its_cure_and_changes_nothing(machine, playbook, tmp_path):
     machine.run(f"mkfs.ext4 -qF {SPARE_DISK} 64M")
-    before = machine.run(FOOTPRINT), start_of(machine, SPARE_DISK)
+    before = footprint(machine), start_of(machine, SPARE_DISK)
     run = playbook.run(
         storage_device=SPARE_DISK,
         storage_erase=DATA_DISK,
@@ -61,7 +59,7 @@ def test_preflight_reports_every_problem_with_its_cure_and_changes_nothing(machi
         ("MiB of memory", "Use one with 1048576"),
     ]:
         assert re.search(f"{re.escape(cause)}((?! - ).)*{re.escape(cure)}", run.prose), (cause, run.output)
-    assert (machine.run(FOOTPRINT), start_of(machine, SPARE_DISK)) == before
+    assert (footprint(machine), start_of(machine, SPARE_DISK)) == before
 
 
 @pytest.mark.parametrize(
@@ -80,12 +78,6 @@ def test_storage_that_will_not_do_is_refused(machine, playbook, variables, refus
     assert run.status != 0
     assert refusal in run.prose, run.output
     assert start_of(machine, SPARE_DISK) == before
-
-
-def test_check_mode_foresees_a_whole_onboarding_and_changes_nothing(machine, playbook):
-    before = machine.run(FOOTPRINT), start_of(machine, DATA_DISK)
-    assert playbook.run("--check", "--diff").changes() > 20
-    assert (machine.run(FOOTPRINT), start_of(machine, DATA_DISK)) == before
 
 
 @pytest.fixture(scope="module")
