@@ -11,6 +11,9 @@ endif
 .PHONY: dist
 
 dist: install ## What onboarding installs: wheels, the guest kernel and the base template. KERNEL=debian compiles none.
+ifeq ($(ARCH),aarch64)
+	@scripts/install-system-packages qemu-system-arm
+endif
 ifeq ($(KERNEL),ramet)
 	@scripts/install-system-packages $(KERNEL_PACKAGES)
 endif

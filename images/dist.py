@@ -7,6 +7,8 @@ import platform
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from hostagent.disks.overlaybd import OverlaybdDisks
@@ -16,7 +18,7 @@ from images import wheels
 from images.kernel import build as kernel
 from ramet.cli.process import prepare_process
 from ramet.config import Settings, load_settings
-from ramet.errors import RametError, SetupError
+from ramet.errors import RametError
 from ramet.progress import console, step
 
 SUMS = "SHA256SUMS"
@@ -26,13 +28,14 @@ def _files_in(directory: Path, prefix: str) -> dict[str, Path]:
     return {f"{prefix}/{path.relative_to(directory)}": path for path in directory.rglob("*") if path.is_file()}
 
 
-async def _images(settings: Settings, arch: str, own_kernel: bool) -> dict[str, Path]:
-    files = _files_in(await kernel.ensure_built(settings, kernel.TARGETS[arch]), "kernel") if own_kernel else {}
-    if arch == "x86_64":
-        files = files or _files_in((await base.ensure_built(settings, Qcow2Disks())).kernel, "kernel")
-        # Importing a layer needs no device, so the back end never makes its directory.
-        for disks in (Qcow2Disks(), OverlaybdDisks(settings, settings.cache / "unused")):
-            files[prebuilt.layer_name(disks.format)] = (await base.ensure_built(settings, disks)).layer
+async def _images(settings: Settings, target: base.Target, own_kernel: bool) -> dict[str, Path]:
+    if own_kernel:
+        files = _files_in(await kernel.ensure_built(settings, kernel.TARGETS[target.arch]), "kernel")
+    else:
+        files = _files_in((await base.ensure_built(settings, Qcow2Disks(), target)).kernel, "kernel")
+    # Importing a layer needs no device, so the back end never makes its directory.
+    for disks in (Qcow2Disks(), OverlaybdDisks(settings, settings.cache / "unused")):
+        files[prebuilt.layer_name(disks.format)] = (await base.ensure_built(settings, disks, target)).layer
     return files
 
 
@@ -69,15 +72,27 @@ def _identity(path: Path) -> tuple[int, int]:
     return path.stat().st_size, path.stat().st_mtime_ns
 
 
+@contextmanager
+def _readable_by_all() -> Iterator[None]:
+    """Nothing in the output is secret, and a host's services must be able to read it. The cache stays private."""
+    before = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
 def make(settings: Settings, directory: Path, arch: str, own_kernel: bool) -> None:
     dependencies = wheels.dependencies(settings.cache, arch)
-    images = asyncio.run(_images(settings, arch, own_kernel))
-    os.umask(0o022)  # Nothing here is secret, and a host's services must be able to read it.
-    directory.parent.mkdir(parents=True, exist_ok=True)
+    with _readable_by_all():
+        directory.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=directory.parent, prefix=".") as name:
         scratch = Path(name)
-        wheels.build_ramet(scratch / "wheel")
-        with step(f"Writing {directory}"):
+        with _readable_by_all():
+            wheels.build_ramet(scratch / "wheel")
+        target = base.Target(arch, wheels.extract_guestd(scratch / "wheel", arch, scratch))
+        images = asyncio.run(_images(settings, target, own_kernel))
+        with step(f"Writing {directory}"), _readable_by_all():
             output = Output(directory, scratch / "draft")
             for file, source in (_files_in(dependencies, "wheels") | _files_in(scratch / "wheel", "wheels")).items():
                 output.add(file, source)
@@ -86,11 +101,6 @@ def make(settings: Settings, directory: Path, arch: str, own_kernel: bool) -> No
             (scratch / prebuilt.INDEX).write_text(index.model_dump_json(indent=2) + "\n")
             output.add(f"images/{prebuilt.INDEX}", scratch / prebuilt.INDEX)
             output.publish(scratch / "old")
-    if prebuilt.layer_name(Qcow2Disks.format) not in images:
-        raise SetupError(
-            f"{directory} has no base template, so no host can run from it. The template's packages are installed "
-            "in a VM of its own architecture, and Ramet's QEMU engine runs only x86_64 guests."
-        )
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+import zipfile
 from importlib import metadata
 from pathlib import Path
 
@@ -80,3 +81,10 @@ def build_ramet(destination: Path) -> None:
             else:
                 shutil.copyfile(CHECKOUT / name, Path(copy, name))
         _pip("wheel", "--no-deps", "--no-build-isolation", "--wheel-dir", destination, copy)
+
+
+def extract_guestd(directory: Path, arch: str, destination: Path) -> Path:
+    """From the wheel that `build_ramet` left in `directory`. A checkout has only this machine's guestd."""
+    (wheel,) = directory.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        return Path(archive.extract(f"hostagent/_assets/guestd-{arch}", destination))

@@ -7,6 +7,7 @@ import asyncio
 import errno
 import fcntl
 import os
+import platform
 import re
 import shutil
 import socket
@@ -22,11 +23,11 @@ from hostagent.disks.qcow2 import Qcow2Disk
 from hostagent.engines.base import Engine, Vm, VmSpec, differences
 from hostagent.engines.private_pages import PrivatePages
 from hostagent.engines.process import VmProcess, ended_unseen
-from hostagent.engines.qemu_command import MACHINE_VERSION, PROGRAM, Accelerator, Descriptors, command
+from hostagent.engines.qemu_command import MACHINE_VERSION, Accelerator, Descriptors, command, program
 from hostagent.memory.layer import Pages
 from hostagent.programs import run
 from hostagent.snapshots.manifest import EngineIdentity, HostClass
-from ramet.errors import RametError, SandboxGone, explain
+from ramet.errors import RametError, SandboxGone, SetupError, explain
 from ramet.files import MIB
 from ramet.ids import new_id
 from ramet.tasks import Background
@@ -72,7 +73,7 @@ class QemuVm(Vm):
             raise
         return listener
 
-    async def start(self, spec: VmSpec, accelerator: Accelerator, *, outlives_agent: bool) -> None:
+    async def start(self, spec: VmSpec, accelerator: Accelerator, arch: str, *, outlives_agent: bool) -> None:
         self._directory.mkdir()
         (self._directory / _MAPPED).write_text(f"{spec.memory.stat().st_ino} {spec.memory.name}")
         with ExitStack() as inherited:
@@ -86,7 +87,7 @@ class QemuVm(Vm):
             fds = Descriptors(monitor.fileno(), guest.fileno(), state)
             passed = [fd for fd in (fds.monitor, fds.guest_listener, state, spec.slot.tap_fd) if fd is not None]
             self.process = VmProcess.start(
-                self._directory, command(spec, accelerator, fds), outlives_agent=outlives_agent, pass_fds=passed
+                self._directory, command(spec, accelerator, fds, arch), outlives_agent=outlives_agent, pass_fds=passed
             )
         await self._attach(spec.disk)
         while state is not None and (await self._execute("query-status"))["status"] == "inmigrate":
@@ -205,8 +206,8 @@ class QemuVm(Vm):
 
 
 class QemuEngine(Engine):
-    def __init__(self, accelerator: Accelerator, version: str, directory: Path, *, keep_vms: bool) -> None:
-        self._accelerator, self._directory, self._keep_vms = accelerator, directory, keep_vms
+    def __init__(self, accelerator: Accelerator, version: str, directory: Path, *, keep_vms: bool, arch: str) -> None:
+        self._accelerator, self._directory, self._keep_vms, self._arch = accelerator, directory, keep_vms, arch
         directory.mkdir(parents=True, exist_ok=True)
         self._sockets = os.open(directory, os.O_PATH)
         self._inherited = list(directory.iterdir())
@@ -215,15 +216,17 @@ class QemuEngine(Engine):
         self.description = f"QEMU {version}"
 
     @classmethod
-    async def open(cls, accelerator: Accelerator, directory: Path, *, keep_vms: bool = False) -> Self:
-        """With `keep_vms`, VMs outlive this process."""
-        return cls(accelerator, await installed_version(), directory, keep_vms=keep_vms)
+    async def open(
+        cls, accelerator: Accelerator, directory: Path, *, keep_vms: bool = False, arch: str = "x86_64"
+    ) -> Self:
+        """With `keep_vms`, VMs outlive this process. Guests of another `arch` are emulated, and only for booting."""
+        return cls(accelerator, await installed_version(arch), directory, keep_vms=keep_vms, arch=arch)
 
     async def launch(self, spec: VmSpec) -> Vm:
         name = new_id()
         vm = QemuVm(name, self._directory / name, self._sockets, spec.resources)
         try:
-            await vm.start(spec, self._accelerator, outlives_agent=self._keep_vms)
+            await vm.start(spec, self._accelerator, self._arch, outlives_agent=self._keep_vms)
         except BaseException:
             await vm.stop()
             raise
@@ -262,9 +265,13 @@ class QemuEngine(Engine):
         return differences(needs(captured_on), needs(here))
 
 
-async def installed_version() -> str:
-    banner = await run(PROGRAM, "--version")
+async def installed_version(arch: str = "x86_64") -> str:
+    if platform.machine() != "x86_64":
+        raise SetupError(
+            f"The QEMU engine runs only on x86_64, and this host is {platform.machine()}. Set RAMET_ENGINE=firecracker."
+        )
+    banner = await run(program(arch), "--version")
     found = re.search(r"version (\d+\.\d+\.\d+)", banner)
     if not found:
-        raise RametError(f"{PROGRAM} --version printed no version: {banner}")
+        raise RametError(f"{program(arch)} --version printed no version: {banner}")
     return found[1]

@@ -2,6 +2,8 @@
 
 The machine described here is part of every snapshot's device state. Any change that a guest could see needs a new
 MACHINE_VERSION, with the old machine kept for the snapshots that have it.
+
+The aarch64 machine is exempt. It is emulated only to build that architecture's base template, and is never saved.
 """
 
 import json
@@ -54,6 +56,27 @@ def kernel_arguments(accelerator: Accelerator) -> str:
     return arguments
 
 
+@dataclass(frozen=True)
+class _Machine:
+    options: list[str]
+    kernel_arguments: str
+
+
+def program(arch: str) -> str:
+    return find(PROGRAM) if arch == "x86_64" else find("qemu-system-aarch64", "qemu-system-arm")
+
+
+def _machine(arch: str, accelerator: Accelerator) -> _Machine:
+    if arch == "x86_64":
+        board = "microvm,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"
+        return _Machine(["-machine", board, *accelerator_options(accelerator)], kernel_arguments(accelerator))
+    # Later CPUs have pointer authentication and SVE, which are slow to emulate.
+    return _Machine(
+        ["-machine", "virt,memory-backend=ram", "-accel", "tcg,tb-size=128", "-cpu", "cortex-a72"],
+        "console=ttyAMA0 quiet panic=-1 cryptomgr.notests mitigations=off norandmaps",
+    )
+
+
 def _disk_options(disk: Disk) -> list[str]:
     if isinstance(disk, Qcow2Disk):
         nodes, top = disk.blockdevs, disk.top
@@ -71,7 +94,8 @@ def _netdev(slot: Slot) -> str:
     return "hubport,id=net,hubid=0" if slot.tap_fd is None else f"tap,id=net,fd={slot.tap_fd}"
 
 
-def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[str]:
+def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors, arch: str = "x86_64") -> list[str]:
+    machine = _machine(arch, accelerator)
     memory = {
         "qom-type": "memory-backend-file",
         "id": "ram",
@@ -84,10 +108,9 @@ def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[st
     # There is no balloon on purpose: QEMU's would punch holes in the memory file that other VMs share.
     options = [
         *([find("nsenter", "util-linux"), f"--net={spec.slot.namespace}"] if spec.slot.namespace else []),
-        *(find(PROGRAM), "-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
+        *(program(arch), "-S", "-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"),
         *("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
-        *("-machine", "microvm,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"),
-        *accelerator_options(accelerator),
+        *machine.options,
         *("-smp", str(spec.resources.cpu_count), "-m", str(spec.resources.memory_mb), "-object", json.dumps(memory)),
         # Device state saved without RAM has no configuration section, so the loader must not expect one.
         *("-global", "migration.send-configuration=off"),
@@ -101,5 +124,5 @@ def command(spec: VmSpec, accelerator: Accelerator, fds: Descriptors) -> list[st
     ]
     if isinstance(spec.start, BootFiles):
         boot = ["-kernel", str(spec.start.kernel), "-initrd", str(spec.start.initramfs)]
-        return [*options, *boot, "-append", kernel_arguments(accelerator)]
+        return [*options, *boot, "-append", machine.kernel_arguments]
     return [*options, "-incoming", f"fd:{fds.state}"]

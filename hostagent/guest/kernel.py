@@ -38,12 +38,12 @@ class BootFiles:
     """What Firecracker boots. Debian's kernel comes without one."""
 
     @classmethod
-    def assemble(cls, kernel_directory: Path, initramfs: Path) -> Self:
+    def assemble(cls, kernel_directory: Path, initramfs: Path, daemon: Path | None = None) -> Self:
         """`kernel_directory` holds `vmlinuz` and `release`, and maybe `vmlinux` and `modules/`.
 
-        The modules' names sort in the order to load them.
+        The modules' names sort in the order to load them. `daemon` is the guestd of a kernel for another architecture.
         """
-        guestd = guestd_path().read_bytes()
+        guestd = (daemon or guestd_path()).read_bytes()
         members = [
             _cpio_member(1, "init", stat.S_IFREG | 0o755, guestd),
             _cpio_member(2, "dev", stat.S_IFDIR | 0o755),

@@ -53,6 +53,18 @@ class BaseImage:
         return self.directory / self.layer_name
 
 
+@dataclass(frozen=True)
+class Target:
+    """The architecture to build for."""
+
+    arch: str
+    guestd: Path | None = None
+    """Runs the installation, and is not left on the disk. This machine's own, unless named."""
+
+
+_NATIVE = Target("x86_64")
+
+
 def recipe_digest(settings: Settings, disks: Disks) -> str:
     """Changes with whatever the image is made from, except for Debian's own updates."""
     if settings.images:
@@ -62,15 +74,16 @@ def recipe_digest(settings: Settings, disks: Disks) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:12]
 
 
-def cached(settings: Settings, disks: Disks) -> BaseImage:
+def cached(settings: Settings, disks: Disks, target: Target = _NATIVE) -> BaseImage:
     """Where the image is once it is built."""
     if settings.images:
         return BaseImage(settings.images, prebuilt.layer_name(disks.format))
-    return BaseImage(settings.cache / f"base-{recipe_digest(settings, disks)}")
+    prefix = "base" if target.arch == _NATIVE.arch else f"base-{target.arch}"
+    return BaseImage(settings.cache / f"{prefix}-{recipe_digest(settings, disks)}")
 
 
-async def ensure_built(settings: Settings, disks: Disks) -> BaseImage:
-    image = cached(settings, disks)
+async def ensure_built(settings: Settings, disks: Disks, target: Target = _NATIVE) -> BaseImage:
+    image = cached(settings, disks, target)
     if settings.images:
         await asyncio.to_thread(prebuilt.verify, settings.images, disks.format)
         return image
@@ -79,7 +92,7 @@ async def ensure_built(settings: Settings, disks: Disks) -> BaseImage:
     if platform.machine() != "x86_64":
         raise SetupError(f"The base template can only be built on x86_64, not {platform.machine()}. Set RAMET_IMAGES.")
     # Packages are installed once, under QEMU. Any other format is converted from the result.
-    original = None if disks.format == Qcow2Disks.format else await ensure_built(settings, Qcow2Disks())
+    original = None if disks.format == Qcow2Disks.format else await ensure_built(settings, Qcow2Disks(), target)
     settings.cache.mkdir(parents=True, exist_ok=True)
     with (settings.cache / "build.lock").open("w") as lock:
         try:
@@ -92,7 +105,7 @@ async def ensure_built(settings: Settings, disks: Disks) -> BaseImage:
                 shutil.rmtree(abandoned)
             work = settings.cache / new_id("building-")
             try:
-                built = await (_convert(work, original, disks) if original else _build(work, settings, disks))
+                built = await (_convert(work, original, disks) if original else _build(work, settings, disks, target))
                 for path in built.directory.rglob("*"):
                     fsync(path)
                 built.directory.rename(image.directory)
@@ -110,11 +123,11 @@ async def _convert(work: Path, original: BaseImage, disks: Disks) -> BaseImage:
     return built
 
 
-async def _build(work: Path, settings: Settings, disks: Disks) -> BaseImage:
+async def _build(work: Path, settings: Settings, disks: Disks, target: Target) -> BaseImage:
     built, root, mirror = BaseImage(work / "image"), work / "root", settings.debian_mirror.rstrip("/")
     lines = (ASSETS / "base/packages.txt").read_text().splitlines()
-    with step(f"Base template 1/4: downloading Debian {debian.SUITE}"):
-        archive = debian.Archive(work / "apt", mirror)
+    with step(f"Base template 1/4: downloading Debian {debian.SUITE} for {target.arch}"):
+        archive = debian.Archive(work / "apt", mirror, target.arch)
         await archive.update()
         # Naming usr-is-merged keeps apt from choosing usrmerge, and mawk from choosing among the awks.
         essential = await archive.download("?essential", "usr-is-merged", "mawk")
@@ -142,10 +155,13 @@ async def _build(work: Path, settings: Settings, disks: Disks) -> BaseImage:
         await disks.import_raw(work / "raw", work / "unpacked")
         shutil.rmtree(root)
         (work / "raw").unlink()
-    choice = await accelerator.choose(settings.accel, built.kernel / "vmlinuz")
+    choice = await accelerator.choose(
+        settings.accel if target.arch == _NATIVE.arch else "tcg", built.kernel / "vmlinuz"
+    )
     with step(f"Base template 3/4: installing {len(essential) + len(others)} packages in a VM") as show:
-        host = BareHost(await QemuEngine.open(choice.accelerator, work / "engine"), disks, work)
-        installed = await _install(host, BootFiles.assemble(built.kernel, work / "initramfs"), mirror, show)
+        engine = await QemuEngine.open(choice.accelerator, work / "engine", arch=target.arch)
+        boot_files = BootFiles.assemble(built.kernel, work / "initramfs", target.guestd)
+        installed = await _install(BareHost(engine, disks, work), boot_files, mirror, show)
     with step("Base template 4/4: compacting its disk"):
         await disks.squash([work / "unpacked", installed], 0, built.layer, RESOURCES.disk_mb)
     return built

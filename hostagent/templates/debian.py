@@ -9,7 +9,8 @@ from ramet.errors import RametError, SetupError
 
 SUITE = "bookworm"
 KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
-KERNEL_PACKAGE = "linux-image-cloud-amd64"
+# Debian's name for each.
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # In the order in which they depend on each other.
 MODULES = (
     *("virtio_ring", "virtio", "virtio_mmio", "virtio_blk", "virtio_console"),
@@ -20,10 +21,10 @@ MODULES = (
 class Archive:
     """The host's apt, with a configuration, package lists and a cache of its own. It checks Debian's signatures."""
 
-    def __init__(self, directory: Path, mirror: str) -> None:
+    def __init__(self, directory: Path, mirror: str, arch: str = "x86_64") -> None:
         if not KEYRING.is_file():
             raise SetupError(f"{KEYRING} is missing. Run: sudo apt-get install debian-archive-keyring")
-        self._mirror = mirror
+        self._mirror, self._architecture = mirror, ARCHITECTURES[arch]
         self._archives = directory / "var/cache/apt/archives"
         for part in ("apt.conf.d", "preferences.d", "sources.list.d"):
             (directory / "etc/apt" / part).mkdir(parents=True)
@@ -37,8 +38,8 @@ class Archive:
         options = {
             "Dir": directory,
             "Dir::State::status": directory / "status",
-            "APT::Architecture": "amd64",
-            "APT::Architectures": "amd64",
+            "APT::Architecture": self._architecture,
+            "APT::Architectures": self._architecture,
             "APT::Install-Recommends": "false",
             "APT::Sandbox::User": "root",  # As root, apt would switch to a user that cannot enter our directory.
             "APT::Update::Error-Mode": "any",
@@ -67,7 +68,7 @@ class Archive:
         return sorted(set(self._archives.glob("*.deb")) - before)
 
     async def download_kernel(self) -> Path:
-        packages = await self.download(KERNEL_PACKAGE)
+        packages = await self.download(f"linux-image-cloud-{self._architecture}")
         return next(path for path in packages if path.name.startswith("linux-image-") and path.name[12].isdigit())
 
 
