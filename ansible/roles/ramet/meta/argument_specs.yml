@@ -4,7 +4,7 @@ argument_specs:
     short_description: The variables and modules that several roles share. It changes nothing.
     options:
       ramet_engine:
-        description: What runs the sandboxes. QEMU is for x86_64 only, and its VMs end with the host agent.
+        description: What runs the sandboxes. QEMU is for x86_64 only.
         choices: [firecracker, qemu]
         default: firecracker
       ramet_disks:
