@@ -16,12 +16,13 @@ demo: setup ## Fork a sandbox into 16 with the official SDK
 
 test: test-packages setup lint ## Every check that CI runs
 	.venv/bin/pytest -m "not slow"
+	.venv/bin/pytest tests/testbed -m quick
 
 test-slow: test-packages setup ## The tests that take minutes each
 	.venv/bin/pytest -m slow
 
 test-host: test-packages dist ## Onboard an emulated server and test it; see docs/onboarding.md
-	.venv/bin/pytest tests/testbed -v -rasP $(ARGS)
+	RAMET_TEST_DIST=$(DIST) .venv/bin/pytest tests/testbed -v -rasP $(ARGS)
 
 lint: install
 	.venv/bin/ruff check .

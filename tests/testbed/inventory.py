@@ -26,7 +26,8 @@ def _only(source: Path, pattern: str) -> Path:
 def variables() -> dict[str, object]:
     # Small pools and short chains, as every VM inside an emulated one is dear.
     settings = {"warm_pool": 1, "spare_jails": 2, "max_chain_depth": 4}
-    return {"storage_device": DATA_DISK, "hostagent_settings": settings, **_parts()}
+    dist = {"ramet_dist_dir": Path(name).absolute()} if (name := os.environ.get("RAMET_TEST_DIST")) else {}
+    return {"storage_device": DATA_DISK, "hostagent_settings": settings, **dist, **_parts()}
 
 
 def _parts() -> dict[str, object]:
