@@ -1,9 +1,9 @@
 """Decides whether one more sandbox fits on this host."""
 
 from hostagent import host
-from hostagent.snapshots.layers import Lease
 from ramet.config import Settings
 from ramet.errors import NoCapacity
+from ramet.tasks import Lease
 from ramet.wire import Resources
 
 # What a sandbox takes from the host soon after it starts, before MemAvailable shows it.

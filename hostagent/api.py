@@ -43,7 +43,7 @@ def _routes(agent: HostAgent) -> APIRouter:
 
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
     async def stop(sandbox_id: Identifier, epoch: int) -> None:
-        await agent.stop(sandbox_id, epoch)
+        await agent.runs.kill(sandbox_id, epoch)
 
     @router.get("/snapshots/{snapshot_id}")
     async def snapshot_status(snapshot_id: Identifier) -> SnapshotStatus:

@@ -107,7 +107,7 @@ async def open_host(settings: Settings, *, keep_vms: bool = False) -> AsyncItera
         launcher = Launcher(engine, network, storage, boot_files, settings.spare_jails)
         agent = HostAgent(settings, storage, launcher, template, records if keep_vms else None)
         undo.push_async_callback(agent.close)
-        for record in await agent.adopt(inherited):
+        for record in await agent.runs.adopt(inherited, launcher, agent.admission):
             records.remove(record.id)
         await launcher.reclaim()
         storage.adopted.release()

@@ -49,7 +49,6 @@ class Settings(BaseSettings):
     disk_limit_iops: int = Field(default=50_000, ge=0)
     network_limit_mb_per_s: int = Field(default=250, ge=0)
 
-    overlaybd_dir: Path = Path("/opt/overlaybd/bin")
     overlaybd_port: int = Field(default=9862, ge=1, le=65535)
     layers_port: int = Field(default=4749, ge=1, le=65535)
     upper_quota_mb: int = Field(default=16384, ge=64)

@@ -1,9 +1,9 @@
-"""Background work that has an owner."""
+"""Background work and claims that have an owner."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import structlog
 
@@ -54,6 +54,24 @@ class Background:
         for task in self._tasks:
             task.cancel()
         await self.wait()
+
+
+class Lease:
+    """A claim on something, which is given up once however often it is released."""
+
+    def __init__(self, release: Callable[[], None]) -> None:
+        self._release: Callable[[], None] | None = release
+
+    def release(self) -> None:
+        release, self._release = self._release, None
+        if release:
+            release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 class Quiet:

@@ -37,7 +37,6 @@ class InstalledRamet(Server):
         return psutil.Process(int(system("systemctl", "show", "--value", "--property=MainPID", UNIT)))
 
     def start(self):
-        system("systemctl", "reset-failed", UNIT)
         system("systemctl", "start", UNIT)
         return self
 

@@ -113,7 +113,7 @@ class SandboxProtocol:
 
     async def _serve(self, exchange: _Exchange) -> None:
         request, path = exchange.request, exchange.path
-        run = self._agent.find(request.headers[SANDBOX_ID_HEADER])
+        run = self._agent.runs.find(request.headers[SANDBOX_ID_HEADER])
         if request.headers.get("e2b-sandbox-port", ENVD_PORT) != ENVD_PORT:
             raise Unsupported.feature("reaching a sandbox's ports (get_host)")
         if path == "/health" and not run.sandbox.gone:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 from hostagent.disks.base import StoredLayer
 from hostagent.snapshots.manifest import Layer
@@ -19,26 +18,10 @@ from ramet.blobs.store import BlobStore
 from ramet.errors import CorruptData
 from ramet.files import fsync, partial_name, replacing
 from ramet.ids import new_id
-from ramet.tasks import Background, SingleFlight
+from ramet.tasks import Background, Lease, SingleFlight
 
 KIND = "layers"
 CONCURRENT_UPLOADS = 2
-
-
-class Lease:
-    def __init__(self, release: Callable[[], None]) -> None:
-        self._release: Callable[[], None] | None = release
-
-    def release(self) -> None:
-        release, self._release = self._release, None
-        if release:
-            release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
 
 def new_layer(kind: str, lender: Layer | None = None) -> Layer:

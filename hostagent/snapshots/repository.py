@@ -11,13 +11,13 @@ from pathlib import Path
 
 import structlog
 
-from hostagent.snapshots.layers import Layers, Lease
+from hostagent.snapshots.layers import Layers
 from hostagent.snapshots.manifest import Manifest
 from ramet.blobs.format import Blob, pack
 from ramet.blobs.store import BlobStore
 from ramet.errors import CorruptData, NotFound
 from ramet.files import PARTIAL_SUFFIX, fsync, write_durably
-from ramet.tasks import Background, log_failure
+from ramet.tasks import Background, Lease, log_failure
 
 log = structlog.get_logger()
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from hostagent.disks.base import Disks
 from hostagent.memory.files import MemoryFiles
 from hostagent.memory.layer import squash_layers
-from hostagent.snapshots.layers import Layers, Lease, new_layer
+from hostagent.snapshots.layers import Layers, new_layer
 from hostagent.snapshots.manifest import Layer, Manifest
-from ramet.tasks import Background
+from ramet.tasks import Background, Lease
 
 Chain = tuple[Layer, ...]
 

@@ -28,7 +28,7 @@ pytestmark = [
         os.environ.get("RAMET_TEST_ON_HOST") != "1",
         reason="makes block devices and restarts overlaybd: set RAMET_TEST_ON_HOST=1 on a disposable host",
     ),
-    pytest.mark.skipif(not (Settings().overlaybd_dir / "overlaybd-tcmu").exists(), reason="overlaybd is not installed"),
+    pytest.mark.skipif(Settings().disks != "overlaybd", reason="this host is onboarded without overlaybd"),
 ]
 
 SIZE_MB, QUOTA_MB = 16, 64

@@ -5,11 +5,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, SandboxException
 
 from hostagent.engines.firecracker.jail import Jail
 from hostagent.engines.firecracker.requests import Request
 from tests.host.helpers import LIFETIME, PATIENT, checksums, record_of, scribble, sh, vm_of
+from tests.installed import system
 from tests.server import eventually
 
 
@@ -108,3 +109,19 @@ def test_a_snapshot_starts_with_its_disk_read_on_demand_from_the_store(firecrack
     copy = Sandbox.create(snapshot, metadata={"ramet.boot": "disk"}, **LIFETIME)
     assert sh(copy, "sha256sum /var/tmp/early").split()[0] == expected["/var/tmp/early"]
     assert not sealed.exists()
+
+
+@pytest.mark.timeout(1800)
+def test_a_sandbox_that_passes_its_disk_quota_ends_alone(firecracker):
+    bystander = Sandbox.create(**LIFETIME)
+    system("systemctl", "set-environment", "RAMET_UPPER_QUOTA_MB=64")
+    try:
+        firecracker.stop()
+        firecracker.start()
+        writer = Sandbox.create(**LIFETIME)
+        with pytest.raises(SandboxException, match=r"wrote over 64 MiB .*RAMET_UPPER_QUOTA_MB"):
+            sh(writer, "while :; do dd if=/dev/zero of=again bs=1M count=16 conv=notrunc,fsync 2>&1; done")
+        assert sh(bystander, "echo fine > note; sync; cat note") == "fine"
+    finally:
+        system("systemctl", "unset-environment", "RAMET_UPPER_QUOTA_MB")
+        firecracker.stop()

@@ -18,7 +18,7 @@ from ramet.config import Settings
 from ramet.errors import CorruptData
 from ramet.files import MIB
 
-PROGRAMS = Path(os.environ.get("RAMET_TEST_OVERLAYBD_DIR") or Settings().overlaybd_dir)
+PROGRAMS = Path(os.environ.get("RAMET_TEST_OVERLAYBD_DIR") or "/opt/overlaybd/bin")
 needs_programs = pytest.mark.skipif(
     not (PROGRAMS / "overlaybd-commit").exists(),
     reason=f"overlaybd's programs are not in {PROGRAMS}; RAMET_TEST_OVERLAYBD_DIR names another place",

@@ -1,0 +1,154 @@
+"""The sandboxes that run on this host: finding them, ending them, and passing them from one agent to the next."""
+
+import asyncio
+from dataclasses import dataclass
+
+import structlog
+
+from hostagent.admission import Admission
+from hostagent.consoles import ConsoleLogs
+from hostagent.launcher import Launcher
+from hostagent.records import RunRecord, RunRecords
+from hostagent.sandbox import Sandbox
+from hostagent.storage import Storage
+from ramet.errors import Busy, SandboxGone, SetupError, StaleEpoch, explain
+from ramet.tasks import Background, Lease, log_failure
+from ramet.wire import Ended
+
+log = structlog.get_logger()
+
+REMEMBERED_ENDS = 1024
+QUOTA_INTERVAL_S = 1
+REJOIN_PATIENCE_S = 10
+# The SDK's own words for this, which programs match on.
+KILLED = "it was killed or reached its end of life"
+
+
+@dataclass(frozen=True)
+class Run:
+    sandbox: Sandbox
+    epoch: int
+    access_token: str
+    admitted: Lease
+
+    def record(self) -> RunRecord:
+        sandbox = self.sandbox
+        return RunRecord(
+            id=sandbox.id,
+            epoch=self.epoch,
+            access_token=self.access_token,
+            origin=sandbox.origin,
+            workload=sandbox.workload,
+            network=sandbox.network,
+            machine=sandbox.machine.record(),
+        )
+
+
+class Runs:
+    def __init__(self, storage: Storage, consoles: ConsoleLogs, records: RunRecords | None) -> None:
+        """With `records`, sandboxes outlive the agent."""
+        self._storage, self._consoles, self._records = storage, consoles, records
+        self.running: dict[str, Run] = {}
+        self.ended: dict[str, Ended] = {}
+        self._background = Background()
+        self._background.repeat("checking disk quotas", QUOTA_INTERVAL_S, self._enforce_quotas)
+
+    def find(self, sandbox_id: str, epoch: int | None = None) -> Run:
+        run = self.running.get(sandbox_id)
+        if run is None:
+            ended = self.ended.get(sandbox_id)
+            raise SandboxGone(ended.reason if ended else "it is not running")
+        if epoch not in (None, run.epoch):
+            raise StaleEpoch(f"This host holds sandbox {sandbox_id} at epoch {run.epoch}, not {epoch}.")
+        return run
+
+    def hold(self, run: Run) -> None:
+        """Take charge of a run whose record has been written."""
+        sandbox = run.sandbox
+        self.running[sandbox.id] = run
+        self.ended.pop(sandbox.id, None)
+        sandbox.machine.on_change = lambda: self.write_record(run)
+        sandbox.on_death = lambda: self._died(run)
+        if sandbox.gone:
+            self._died(run)
+
+    def write_record(self, run: Run) -> None:
+        if self._records and not run.sandbox.gone:
+            self._records.write(run.record())
+
+    async def adopt(self, records: list[RunRecord], launcher: Launcher, admission: Admission) -> list[RunRecord]:
+        """Take over the sandboxes that the last agent left running. Returns those that have ended since."""
+        rejoining, ended = [], []
+        for record in records:
+            try:
+                machine = await launcher.adopt(record.machine, record.network)
+            except SandboxGone as gone:
+                ended.append(record)
+                self._note_end(record.id, record.epoch, str(gone))
+                continue
+            except Exception as error:
+                # Going on would reclaim a VM that may be in perfect health.
+                raise SetupError(
+                    f"Cannot adopt sandbox {record.id}, which is left running: {str(explain(error)).rstrip('.')}. "
+                    f"Mend that, or give the sandbox up with `kill -9 {record.machine.pid}`."
+                ) from error
+            sandbox = Sandbox(record.id, machine, record.origin, record.workload)
+            sandbox.network = record.network
+            self.hold(Run(sandbox, record.epoch, record.access_token, admission.count(machine.resources)))
+            rejoining.append(self._background.start("rejoining a sandbox", sandbox.rejoin()))
+        if rejoining:
+            await asyncio.wait(rejoining, timeout=REJOIN_PATIENCE_S)
+            log.info("adopted running sandboxes", count=len(rejoining))
+        return ended
+
+    async def kill(self, sandbox_id: str, epoch: int) -> None:
+        """End the sandbox's run if it is of this epoch or an earlier one. Repeatable."""
+        run = self.running.get(sandbox_id)
+        if run and run.epoch <= epoch:
+            await self.end(run, KILLED)
+        elif run is None and sandbox_id in self.ended:
+            self.ended[sandbox_id] = Ended(epoch=epoch, reason=KILLED)
+
+    async def _enforce_quotas(self) -> None:
+        for run in list(self.running.values()):
+            if excess := run.sandbox.machine.root.disk.over_quota():
+                run.sandbox.die(SandboxGone(excess))
+
+    def _died(self, run: Run) -> None:
+        console = self._consoles.keep(run.sandbox.id, run.sandbox.machine.vm.process.console)
+        log.warning("a sandbox died", sandbox=run.sandbox.id, reason=str(run.sandbox.gone), console=str(console))
+        self._background.start("clearing up after a sandbox", self.end(run, "it died"))
+
+    async def end(self, run: Run, reason: str) -> None:
+        """Repeatable. It does not fail: a pause that did would be undone, with its VM already gone."""
+        sandbox = run.sandbox
+        if self._records and self.running.get(sandbox.id) is run:
+            # First, so that a crash from here on leaves a VM that the next agent reclaims.
+            self._records.remove(sandbox.id)
+        with run.admitted:
+            try:
+                await sandbox.stop(reason)
+            except Exception as error:
+                log_failure("clearing up after a sandbox", error, sandbox=sandbox.id)
+        if self.running.get(sandbox.id) is run:
+            del self.running[sandbox.id]
+            self._note_end(sandbox.id, run.epoch, str(sandbox.gone))
+        await self._storage.collected()
+
+    def _note_end(self, sandbox_id: str, epoch: int, reason: str) -> None:
+        self.ended[sandbox_id] = Ended(epoch=epoch, reason=reason)
+        if len(self.ended) > REMEMBERED_ENDS:
+            del self.ended[next(iter(self.ended))]
+
+    async def _part_with(self, run: Run) -> None:
+        if self._records is None:
+            await self.end(run, "Ramet was stopped")
+            return
+        async with run.sandbox.exclusive:
+            run.sandbox.on_death = None
+            run.sandbox.guest.close(Busy("The sandbox's host agent is restarting. The sandbox runs on."))
+
+    async def close(self) -> None:
+        """Leave the sandboxes running for the next agent, or else end them."""
+        await asyncio.gather(*map(self._part_with, list(self.running.values())))
+        await self._background.close()
