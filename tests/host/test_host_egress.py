@@ -1,4 +1,4 @@
-"""Guests' packets through an onboarded host's own kernel and firewall, to a namespace that stands in for the internet."""
+"""Guests' packets through an onboarded host's kernel and firewall, to a namespace that stands for the internet."""
 
 import signal
 import subprocess
@@ -61,8 +61,8 @@ def test_a_guest_reaches_the_outside_as_the_host_and_nothing_private(agent, outs
         system("bash", "-c", f": < /dev/tcp/{address}/{port}")  # The host itself gets through.
         assert greeting(sandbox, address, port) == "refused"
     assert greeting(sandbox, PUBLIC) == HOST
-    bulk = f"exec 3<>/dev/tcp/{PUBLIC}/7000; read <&3; head -c 2M /dev/urandom >sent; cat sent >&3 & head -c 2M <&3 | cmp - sent"
-    assert sh(sandbox, bulk) == ""
+    echo = "head -c 2M /dev/urandom >sent; cat sent >&3 & head -c 2M <&3 | cmp - sent"
+    assert sh(sandbox, f"exec 3<>/dev/tcp/{PUBLIC}/7000; read <&3; {echo}") == ""
 
 
 def test_a_denial_cuts_a_held_connection_and_holds_after_a_resume_a_fork_and_a_restart(agent, outside):
