@@ -2,11 +2,13 @@
 
 import platform
 import re
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from hostagent.disks.qcow2 import Qcow2Disks
+from hostagent.engines.qemu import QemuEngine
 from hostagent.guest.kernel import BootFiles
 from hostagent.templates import base, prebuilt
 from images import dist, wheels
@@ -66,6 +68,29 @@ def test_two_kernels_of_one_release_are_told_apart(tmp_path):
         write_images(tmp_path, FILES | change)
         releases.add(BootFiles.assemble(tmp_path / "kernel", tmp_path / "initramfs").kernel_release)
     assert len(releases) == 3
+
+
+def test_each_architecture_has_its_own_template_in_the_cache(tmp_path):
+    settings, disks = Settings(images=None, cache=tmp_path), Qcow2Disks()
+    digest = base.recipe_digest(settings, disks)
+    names = [base.cached(settings, disks, base.Target(arch)).directory.name for arch in ("x86_64", "aarch64")]
+    assert names == [f"base-{digest}", f"base-aarch64-{digest}"]
+
+
+def test_a_guest_of_another_architecture_boots_the_wheels_guestd(tmp_path):
+    write_images(tmp_path)
+    with zipfile.ZipFile(tmp_path / "ramet.whl", "w") as wheel:
+        for arch in kernel.TARGETS:
+            wheel.writestr(f"hostagent/_assets/guestd-{arch}", f"the daemon for {arch}")
+    guestd = wheels.extract_guestd(tmp_path, "aarch64", tmp_path)
+    boot_files = BootFiles.assemble(tmp_path / "kernel", tmp_path / "initramfs", guestd)
+    assert b"the daemon for aarch64" in boot_files.initramfs.read_bytes()
+
+
+async def test_an_aarch64_host_refuses_the_qemu_engine(tmp_path, monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    with pytest.raises(SetupError, match=r"only on x86_64.*RAMET_ENGINE=firecracker"):
+        await QemuEngine.open("tcg", tmp_path)
 
 
 def test_a_kernel_option_that_did_not_take_effect_is_named():
