@@ -21,6 +21,7 @@ def status_of(path):
 def test_each_vm_is_in_a_jail_of_its_own(firecracker):
     sandboxes = [Sandbox.create(**LIFETIME) for _ in range(2)]
     vms = [vm_of(firecracker, sandbox) for sandbox in sandboxes]
+    inherited = int(status_of(Path(f"/proc/{firecracker.process.pid}"))["Seccomp_filters"])  # From the agent's unit.
     for vm in vms:
         proc, uid = Path(f"/proc/{vm.pid}"), vm.uids().real
         assert (uid >= firecracker.configured.jail_first_uid, set(vm.uids()), set(vm.gids())) == (True, {uid}, {uid})
@@ -28,7 +29,9 @@ def test_each_vm_is_in_a_jail_of_its_own(firecracker):
         inside = {path.name for path in (proc / "root").iterdir()}
         assert inside == {"api.sock", "vsock.sock", "disk", "dev", "run", "firecracker", "firecracker.pid"}
         threads = [status_of(task) for task in (proc / "task").iterdir()]
-        assert {(thread["Seccomp"], int(thread["CapEff"], 16)) for thread in threads} == {("2", 0)}
+        assert {(int(thread["Seccomp_filters"]) - inherited, int(thread["CapEff"], 16)) for thread in threads} == {
+            (1, 0)
+        }
         cgroup = Path("/sys/fs/cgroup", (proc / "cgroup").read_text().strip().removeprefix("0::/"))
         limits = [(cgroup / name).read_text().strip() for name in ("memory.max", "cpu.max", "pids.max")]
         assert (cgroup.name, limits) == (f"vm-{uid}", [str((512 + 256) << 20), "200000 100000", "64"])
