@@ -73,6 +73,9 @@ printf '[Match]\nName=eth0\n[Network]\nAddress=10.0.2.15/24\nGateway=10.0.2.2\n'
 # A busy emulator can miss systemd's usual deadlines.
 mkdir -p /etc/systemd/system.conf.d
 printf '[Manager]\nDefaultTimeoutStartSec=600\nDefaultDeviceTimeoutSec=600\n' >/etc/systemd/system.conf.d/testbed.conf
+# Emulated, OpenSSL's plain SHA-256 is over twice as fast as those for AVX and SSSE3, which this mask hides from it.
+echo 'OPENSSL_ia32cap=~0x1000020000000000:0' >>/etc/environment
+echo "DefaultEnvironment=$(tail -n 1 /etc/environment)" >>/etc/systemd/system.conf.d/testbed.conf
 systemctl enable systemd-networkd
 systemctl mask apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer e2scrub_all.timer e2scrub_reap.service \
     fstrim.timer getty-static.service getty@tty1.service serial-getty@ttyS0.service
