@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 
 from ramet.errors import HostUnreachable, InvalidRequest
 
-# Counted from when an outage is first seen, so that a request of several calls waits once, and a long outage fails fast.
+# From when an outage is first seen, so that a request of several calls waits once, and a long outage fails fast.
 RETURN_WAIT_S = 15
 RECONNECT_INTERVAL_S = 0.05
 # Well under the agent's own limit, so that it never closes a connection just as a request goes out on it.

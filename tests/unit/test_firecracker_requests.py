@@ -25,8 +25,11 @@ DOCUMENTED = {
     "PUT /machine-config": {"vcpu_count!": int, "mem_size_mib!": int, "track_dirty_pages": bool},
     "PUT /boot-source": {"kernel_image_path!": str, "initrd_path": str, "boot_args": str},
     "PUT /drives/{drive_id}": {
-        **{"drive_id!": str, "is_root_device!": bool},
-        **{"path_on_host": str, "is_read_only": bool, "rate_limiter": LIMITER},
+        "drive_id!": str,
+        "is_root_device!": bool,
+        "path_on_host": str,
+        "is_read_only": bool,
+        "rate_limiter": LIMITER,
     },
     "PATCH /drives/{drive_id}": {"drive_id!": str, "path_on_host": str, "rate_limiter": LIMITER},
     "PUT /network-interfaces/{iface_id}": {"iface_id!": str, "host_dev_name!": str, "guest_mac": str, **LIMITERS},
@@ -38,7 +41,9 @@ DOCUMENTED = {
     "PATCH /vm": {"state!": {"Paused", "Resumed"}},
     "PUT /snapshot/create": {"snapshot_path!": str, "mem_file_path!": str, "snapshot_type": {"Full", "Diff"}},
     "PUT /snapshot/load": {
-        **{"snapshot_path!": str, "track_dirty_pages": bool, "resume_vm": bool},
+        "snapshot_path!": str,
+        "track_dirty_pages": bool,
+        "resume_vm": bool,
         "mem_backend": {"backend_type!": {"File", "Uffd"}, "backend_path!": str},
     },
 }
