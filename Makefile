@@ -2,6 +2,9 @@ PYTHON ?= python3
 PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
 	ca-certificates
 TEST_PACKAGES = gcc libc6-dev git iproute2 mount openssh-client rsync
+# A file's tests share VMs, so they stay on one worker. The testbed's file takes longest, and starts first.
+IN_PARALLEL = -n 2 --dist loadfile --no-loadscope-reorder
+SUITES = tests/testbed/ $(filter-out tests/testbed/,$(sort $(dir $(wildcard tests/*/test_*.py))))
 
 .PHONY: setup install demo test test-slow test-host lint bench lock packages test-packages
 .NOTPARALLEL:
@@ -14,9 +17,8 @@ install: packages .venv/installed
 demo: setup ## Fork a sandbox into 16 with the official SDK
 	@PATH="$(CURDIR)/.venv/bin:$$PATH" scripts/with-ramet python examples/fork_rollouts.py
 
-test: test-packages setup lint ## Every check that CI runs
-	.venv/bin/pytest -m "not slow"
-	.venv/bin/pytest tests/testbed -m quick
+test: test-packages lint setup ## Every check that CI runs
+	.venv/bin/pytest $(IN_PARALLEL) -m "not slow" $(SUITES)
 
 test-slow: test-packages setup ## The tests that take minutes each
 	.venv/bin/pytest -m slow

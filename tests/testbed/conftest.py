@@ -18,6 +18,8 @@ def pytest_collection_modifyitems(items):
         if item.path.parent.name == "testbed":
             # Emulation on a busy machine. This only turns a hang into a message.
             item.add_marker(pytest.mark.timeout(4 * 3600))
+            if not item.get_closest_marker("quick"):
+                item.add_marker(pytest.mark.slow)
 
 
 @contextmanager
