@@ -6,6 +6,7 @@ crash leaves a snapshot that nothing knows of.
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, Select, delete, exists, insert, or_, select
@@ -56,12 +57,15 @@ def _matching(team_id: str, reference: Reference) -> Select[Any]:
     return query.where(template_tags.c.tag == reference.tag) if reference.tag else query
 
 
+@lru_cache(maxsize=256)  # Every create asks, and building the query costs more than running it.
+def _exactly(team_id: str, reference: Reference) -> Select[Any]:
+    return _matching(team_id, reference).where(template_tags.c.tag == (reference.tag or DEFAULT_TAG))
+
+
 def resolve(db: Connection, team_id: str, text: str) -> Tagged:
     reference = Reference.parse(text)
-    if reference:
-        query = _matching(team_id, reference).where(template_tags.c.tag == (reference.tag or DEFAULT_TAG))
-        if row := db.execute(query).first():
-            return Tagged(**row._asdict())
+    if reference and (row := db.execute(_exactly(team_id, reference)).first()):
+        return Tagged(**row._asdict())
     raise NotFound(f"There is no template or snapshot {text[:200]!r}. Use 'base', or the id of a snapshot.")
 
 

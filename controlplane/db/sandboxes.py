@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, case, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, Row, Select, bindparam, delete, exists, insert, or_, select, update
 
 from controlplane.db.database import now
 from controlplane.db.pages import Page, Paging, fetch_page
@@ -12,6 +12,20 @@ from controlplane.db.schema import sandbox_labels, sandboxes
 from controlplane.states import NEXT, SHOWN_AS, State
 from ramet.network_policy import NetworkPolicy
 from ramet.wire import Resources
+
+# Building a statement costs several times what running it does, so those of every create and every poll are built once.
+_INSERT = insert(sandboxes)
+_BY_ID = select(sandboxes).where(sandboxes.c.id == bindparam("id"))
+_IN_STATES = select(sandboxes).where(sandboxes.c.state.in_(bindparam("states", expanding=True)))
+_RUNNING = select(sandboxes).where(sandboxes.c.state == State.RUNNING)
+_OVERDUE = _RUNNING.where(sandboxes.c.ends_at <= bindparam("now"))
+_UNCONFIRMED = _RUNNING.where(sandboxes.c.network_unconfirmed.is_(True))
+_COMPARED = ("id", "state", "epoch")
+_SET_IF_SAME = (
+    update(sandboxes)
+    .where(*(sandboxes.c[name] == bindparam(f"seen_{name}") for name in _COMPARED))
+    .returning(sandboxes)
+)
 
 
 @dataclass(frozen=True)
@@ -63,12 +77,12 @@ def _load(row: Row[Any]) -> SandboxRow:
     return SandboxRow(**row._asdict() | columns)
 
 
-def _where(db: Connection, *conditions: ColumnElement[bool]) -> list[SandboxRow]:
-    return [_load(row) for row in db.execute(select(sandboxes).where(*conditions))]
+def _fetch(db: Connection, query: Select[Any], **parameters: object) -> list[SandboxRow]:
+    return [_load(row) for row in db.execute(query, parameters)]
 
 
 def add(db: Connection, rows: Sequence[SandboxRow]) -> None:
-    db.execute(insert(sandboxes), [vars(row) | {"network": row.network.model_dump()} for row in rows])
+    db.execute(_INSERT, [vars(row) | {"network": row.network.model_dump()} for row in rows])
     labels = [
         {"sandbox_id": row.id, "team_id": row.team_id, "key": key, "value": value}
         for row in rows
@@ -79,12 +93,12 @@ def add(db: Connection, rows: Sequence[SandboxRow]) -> None:
 
 
 def get(db: Connection, sandbox_id: str) -> SandboxRow | None:
-    return next(iter(_where(db, sandboxes.c.id == sandbox_id)), None)
+    return next(iter(_fetch(db, _BY_ID, id=sandbox_id)), None)
 
 
 def _compare_and_set(db: Connection, row: SandboxRow, values: Mapping[str, object]) -> SandboxRow | None:
-    same = (sandboxes.c.id == row.id, sandboxes.c.state == row.state, sandboxes.c.epoch == row.epoch)
-    changed = db.execute(update(sandboxes).where(*same).values(dict(values)).returning(sandboxes)).first()
+    seen = {f"seen_{name}": getattr(row, name) for name in _COMPARED}
+    changed = db.execute(_SET_IF_SAME, {**seen, **values}).first()
     return _load(changed) if changed else None
 
 
@@ -104,9 +118,8 @@ def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
 
 
 def extend(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
-    return _compare_and_set(
-        db, row, {"ends_at": case((sandboxes.c.ends_at > ends_at, sandboxes.c.ends_at), else_=ends_at)}
-    )
+    current = get(db, row.id)
+    return set_end(db, row, max(current.ends_at, ends_at)) if current else None
 
 
 def propose_network(db: Connection, row: SandboxRow, policy: NetworkPolicy) -> NetworkPolicy | None:
@@ -129,17 +142,16 @@ def withdraw_network(db: Connection, sandbox_id: str, refused: NetworkPolicy, pr
 
 
 def with_unconfirmed_network(db: Connection) -> list[SandboxRow]:
-    return _where(db, sandboxes.c.state == State.RUNNING, sandboxes.c.network_unconfirmed.is_(True))
+    return _fetch(db, _UNCONFIRMED)
 
 
 def in_states(db: Connection, states: Collection[State]) -> list[SandboxRow]:
-    return _where(db, sandboxes.c.state.in_(states))
+    return _fetch(db, _IN_STATES, states=list(states))
 
 
 def end_overdue(db: Connection, reason: str) -> list[SandboxRow]:
     """Returns the rows as they were."""
-    overdue = _where(db, sandboxes.c.state == State.RUNNING, sandboxes.c.ends_at <= now())
-    return [row for row in overdue if end(db, row, reason)]
+    return [row for row in _fetch(db, _OVERDUE, now=now()) if end(db, row, reason)]
 
 
 def forget_ended(db: Connection, before: int) -> None:
