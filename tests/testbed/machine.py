@@ -52,7 +52,8 @@ class Machine:
         port = _free_port()
         self._write_ssh_config(image, port)
         command = [
-            *qemu.command(image.kernel, root, self.console, cpus=cpus, memory_mb=memory_mb),
+            # A reboot after a panic fails the test that was running, where a halt would hang it.
+            *qemu.command(image.kernel, root, self.console, cpus=cpus, memory_mb=memory_mb, arguments="panic=5"),
             *(option for path in (*spares, *disks) for option in qemu.disk(path, path.stem)),
             *("-netdev", _network(port), "-device", "virtio-net-pci,netdev=net,romfile="),
             *("-daemonize", "-pidfile", self._pid_file),

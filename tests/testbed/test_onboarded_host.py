@@ -162,4 +162,4 @@ def test_the_contract_and_sdk_suites_pass_on_it(machine, capfd):
     command = [*machine.ssh_command(), machine.name, workbench.in_source_tree(f"pytest --timeout 3600 {SUITES}")]
     with capfd.disabled():
         status = subprocess.run(command, stdin=subprocess.DEVNULL).returncode
-    assert status == 0, "The suites failed inside the VM. Their report is above."
+    assert status == 0, f"The suites failed inside the VM. If their report above breaks off, see {machine.console}."
