@@ -57,7 +57,7 @@ def _matching(team_id: str, reference: Reference) -> Select[Any]:
     return query.where(template_tags.c.tag == reference.tag) if reference.tag else query
 
 
-@lru_cache(maxsize=256)  # Every create asks, and building the query costs more than running it.
+@lru_cache(maxsize=256)  # Every create asks, and need not build the query again.
 def _exactly(team_id: str, reference: Reference) -> Select[Any]:
     return _matching(team_id, reference).where(template_tags.c.tag == (reference.tag or DEFAULT_TAG))
 

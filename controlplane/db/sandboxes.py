@@ -13,7 +13,7 @@ from controlplane.states import NEXT, SHOWN_AS, State
 from ramet.network_policy import NetworkPolicy
 from ramet.wire import Resources
 
-# Building a statement costs several times what running it does, so those of every create and every poll are built once.
+# Building a statement takes CPU time, so those of every create and every poll are built once.
 _INSERT = insert(sandboxes)
 _BY_ID = select(sandboxes).where(sandboxes.c.id == bindparam("id"))
 _IN_STATES = select(sandboxes).where(sandboxes.c.state.in_(bindparam("states", expanding=True)))
