@@ -51,38 +51,38 @@ class Host:
             trust_env=False,
         )
 
-    async def _call(self, method: str, path: str, message: Message | None = None) -> bytes:
+    async def call(self, method: str, path: str, message: Message | None = None) -> bytes:
         response = await self._client.request(method, path, content=message.model_dump_json() if message else None)
         if response.is_error:
             raise _error_of(response)
         return response.content
 
     async def start(self, sandbox_id: str, request: Start) -> None:
-        await self._call("PUT", f"/sandboxes/{sandbox_id}", request)
+        await self.call("PUT", f"/sandboxes/{sandbox_id}", request)
 
     async def capture(self, sandbox_id: str, request: Capture) -> None:
-        await self._call("POST", f"/sandboxes/{sandbox_id}/captures", request)
+        await self.call("POST", f"/sandboxes/{sandbox_id}/captures", request)
 
     async def set_network(self, sandbox_id: str, request: SetNetwork) -> None:
-        await self._call("PUT", f"/sandboxes/{sandbox_id}/network", request)
+        await self.call("PUT", f"/sandboxes/{sandbox_id}/network", request)
 
     async def base_template(self) -> BaseTemplate:
-        return BaseTemplate.model_validate_json(await self._call("GET", "/base-template"))
+        return BaseTemplate.model_validate_json(await self.call("GET", "/base-template"))
 
     async def stop(self, sandbox_id: str, epoch: int) -> None:
-        await self._call("DELETE", f"/sandboxes/{sandbox_id}?epoch={epoch}")
+        await self.call("DELETE", f"/sandboxes/{sandbox_id}?epoch={epoch}")
 
     async def snapshot_status(self, snapshot_id: str) -> SnapshotStatus | None:
         try:
-            return SnapshotStatus.model_validate_json(await self._call("GET", f"/snapshots/{snapshot_id}"))
+            return SnapshotStatus.model_validate_json(await self.call("GET", f"/snapshots/{snapshot_id}"))
         except errors.NotFound:
             return None
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
-        await self._call("DELETE", f"/snapshots/{snapshot_id}")
+        await self.call("DELETE", f"/snapshots/{snapshot_id}")
 
     async def report(self) -> Report:
-        return Report.model_validate_json(await self._call("GET", "/report"))
+        return Report.model_validate_json(await self.call("GET", "/report"))
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Pass on a request to one of the host's sandboxes."""

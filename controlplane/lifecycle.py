@@ -27,6 +27,7 @@ from ramet.wire import Capture, Start
 
 SETTLE_TIMEOUT_S = 45
 SETTLE_POLL_S = 0.02
+RESUMED_FOR_S = 300
 
 
 @dataclass(frozen=True)
@@ -268,6 +269,10 @@ class Lifecycle:
 
     async def delete_snapshot(self, team_id: str, name: str) -> None:
         await self._plane.collect(*await self._run(catalogue.untag, team_id, name))
+
+    async def resume_for_traffic(self, row: SandboxRow) -> None:
+        """For a sandbox with `resume_on_traffic`. Returns once it runs, whoever resumed it."""
+        await self.connect(row.team_id, row.id, RESUMED_FOR_S, reboot=False)
 
     async def kill(self, team_id: str, sandbox_id: str) -> None:
         while True:

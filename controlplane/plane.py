@@ -13,8 +13,9 @@ from controlplane.db.sandboxes import SandboxRow
 from controlplane.hosts import Host
 from controlplane.names import Reference
 from controlplane.states import State
+from ramet.config import Settings
 from ramet.errors import Busy, HostUnreachable
-from ramet.tasks import log_failure
+from ramet.tasks import Background, log_failure
 
 
 def _end_lost(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None:
@@ -28,8 +29,10 @@ def _end_lost(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None
 
 
 class Plane:
-    def __init__(self, database: Database, host: Host) -> None:
-        self.database, self.host = database, host
+    def __init__(self, database: Database, host: Host, settings: Settings) -> None:
+        self.database, self.host, self.settings = database, host, settings
+        self.background = Background()
+        """Its tasks end before the database closes."""
         self.busy = Counter[str]()
         """Sandboxes and snapshots that a request is working on, which clean-up must leave alone."""
         self.accepting = True

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from hostagent.admission import Admission
+from hostagent.builds.service import Builds
 from hostagent.capture import Capturer
 from hostagent.consoles import ConsoleLogs
 from hostagent.launcher import Launcher
@@ -31,12 +32,13 @@ class HostAgent:
         records: RunRecords | None,
     ) -> None:
         """With `records`, sandboxes outlive the agent."""
-        self.storage, self._launcher, self._settings = storage, launcher, settings
+        self.storage, self._launcher, self.settings = storage, launcher, settings
         self.base_template = base_template
         self._consoles = ConsoleLogs(settings.home / "logs")
         self.admission = Admission(settings)
         self._capturer = Capturer(storage, launcher)
         self.templates = BootedTemplates(storage, launcher, self._capturer)
+        self.builds = Builds(settings, storage, launcher, self._capturer, self.templates, self.admission)
         self.runs = Runs(storage, self._consoles, records)
         self._starting: set[str] = set()
         self._capturing = Counter[str]()
@@ -50,7 +52,7 @@ class HostAgent:
         booted = await self.templates.get(template, template.resources)
         assert booted.memory is not None
         self.storage.memory.prepare(booted.memory.layers, booted.resources.memory_mb, always=True)
-        self._pools[booted.id] = WarmPool(self._launcher, booted, self._settings.warm_pool)
+        self._pools[booted.id] = WarmPool(self._launcher, booted, self.settings.warm_pool)
         # Opened here so that the first create finds the file made, even with no pool.
         async with self.storage.memory.open(booted.memory.layers, booted.resources.memory_mb):
             await self._pools[booted.id].fill()
@@ -156,6 +158,7 @@ class HostAgent:
         return Report(running=running, ended=self.runs.ended, busy=[*self._starting, *self._capturing])
 
     async def close(self) -> None:
+        await self.builds.close()
         await self.runs.close()
         await self._background.close()
         for pool in self._pools.values():

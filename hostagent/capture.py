@@ -30,6 +30,7 @@ ANSWER_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 20
 # QEMU yields every page written since the restore. Past this much that is copied for nothing, the VM is moved.
 MAX_STALE_BYTES = 128 * MIB
+PAUSED = "it is paused; connect to it to resume it"
 
 
 async def _answers(request: Awaitable[None], timeout_s: float) -> bool:
@@ -41,6 +42,18 @@ async def _answers(request: Awaitable[None], timeout_s: float) -> bool:
     return True
 
 
+def _manifest(sandbox: Sandbox, snapshot_id: str, disk: DiskImage, memory: MemoryImage | None) -> Manifest:
+    return Manifest(
+        id=snapshot_id,
+        parent=sandbox.origin,
+        resources=sandbox.machine.resources,
+        workload=sandbox.workload,
+        network=sandbox.network,
+        disk=disk,
+        memory=memory,
+    )
+
+
 class Capturer:
     def __init__(self, storage: Storage, launcher: Launcher) -> None:
         self._storage, self._launcher = storage, launcher
@@ -48,12 +61,7 @@ class Capturer:
     async def capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, *, require_answer: bool) -> Manifest:
         """After a pause the VM is left stopped, for the caller to destroy. If this raises there is no snapshot."""
         async with sandbox.exclusive:
-            sandbox.check_running()
-            if snapshot_id in self._storage.snapshots:
-                raise Conflict(f"Snapshot {snapshot_id} exists already.")
-            await self._storage.require_room()
-            await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
-            await sandbox.machine.stage_disk()
+            await self._get_ready(sandbox, snapshot_id)
             if purpose != "fork":
                 # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
                 await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
@@ -63,6 +71,42 @@ class Capturer:
             except BaseException:
                 await self._storage.snapshots.delete(snapshot_id)
                 raise
+
+    async def capture_disk(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose) -> Manifest:
+        """Like `capture`, of the files alone. A guest that does not answer is taken as a power cut would leave it."""
+        async with sandbox.exclusive:
+            machine, storage = sandbox.machine, self._storage
+            await self._get_ready(sandbox, snapshot_id)
+            await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
+            frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+            try:
+                await machine.vm.pause()
+                await machine.seal_disk()
+                disk = DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers))
+                manifest = _manifest(sandbox, snapshot_id, disk, None)
+                storage.snapshots.add(manifest)
+                if purpose == "pause":
+                    await storage.snapshots.persist(snapshot_id)
+                    sandbox.disconnect(PAUSED)
+                else:
+                    await machine.vm.resume()
+                    await self._wake(sandbox, frozen)
+            except BaseException:
+                await storage.snapshots.delete(snapshot_id)
+                with suppress(RametError):
+                    await machine.vm.resume()
+                    await self._wake(sandbox, frozen)
+                raise
+            storage.squasher.consider(manifest)
+            return manifest
+
+    async def _get_ready(self, sandbox: Sandbox, snapshot_id: str) -> None:
+        sandbox.check_running()
+        if snapshot_id in self._storage.snapshots:
+            raise Conflict(f"Snapshot {snapshot_id} exists already.")
+        await self._storage.require_room()
+        await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
+        await sandbox.machine.stage_disk()
 
     async def _capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool) -> Manifest:
         machine, storage = sandbox.machine, self._storage
@@ -96,7 +140,7 @@ class Capturer:
                 manifest = await self._record(sandbox, snapshot_id, state, pages, lender, frozen)
             if purpose == "pause":
                 await storage.snapshots.persist(snapshot_id)
-                sandbox.disconnect("it is paused; connect to it to resume it")
+                sandbox.disconnect(PAUSED)
             elif moves:
                 await self._move(sandbox, manifest)
                 await go_on()
@@ -124,15 +168,9 @@ class Capturer:
             machine.stale_bytes = pages.size - changed
             machine.rebase_memory((*storage.squasher.shorten(machine.memory_layers), layer))
             machine.vm.confirm_save()
-        manifest = Manifest(
-            id=snapshot_id,
-            parent=sandbox.origin,
-            resources=machine.resources,
-            workload=sandbox.workload,
-            network=sandbox.network,
-            disk=DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers)),
-            memory=MemoryImage(host_class=machine.host_class, state=state, layers=machine.memory_layers, frozen=frozen),
-        )
+        disk = DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers))
+        memory = MemoryImage(host_class=machine.host_class, state=state, layers=machine.memory_layers, frozen=frozen)
+        manifest = _manifest(sandbox, snapshot_id, disk, memory)
         storage.snapshots.add(manifest)
         sandbox.origin = snapshot_id
         return manifest

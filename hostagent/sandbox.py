@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 
 from hostagent.guest import startup
 from hostagent.guest.client import Guest
@@ -58,7 +59,7 @@ class Sandbox:
     def check_running(self) -> None:
         problem = self.gone or self.machine.vm.stalled
         if problem:
-            raise type(problem)(str(problem))
+            raise copy(problem)
 
     async def stop(self, reason: str) -> None:
         """Repeatable."""

@@ -2,12 +2,19 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ramet.errors import SetupError
+from ramet.settings.builds import BuildSettings
+from ramet.settings.catalogue import CatalogueSettings
+from ramet.settings.gateway import GatewaySettings
+from ramet.settings.images import ImageSettings
+from ramet.settings.limits import LimitSettings
+from ramet.settings.protocol import ProtocolSettings
+from ramet.settings.words import Words
 
 PREFIX = "RAMET_"
 
@@ -16,15 +23,9 @@ def _user_directory(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "ramet"
 
 
-def _split(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
-
-
-Words = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]
-"""A list, separated by commas or spaces."""
-
-
-class Settings(BaseSettings):
+class Settings(
+    BaseSettings, BuildSettings, CatalogueSettings, GatewaySettings, ImageSettings, LimitSettings, ProtocolSettings
+):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     home: Path = Field(default_factory=lambda: _user_directory("XDG_DATA_HOME", ".local/share"))

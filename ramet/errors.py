@@ -1,19 +1,28 @@
-"""Errors that reach a user. Each has a stable code, an HTTP status and a sentence that names the cause."""
+"""Errors that reach a user. Each has a stable code, a blame, an HTTP status and a sentence that names the cause."""
 
 import errno
 from typing import ClassVar
+
+from ramet.blame import Blame, End, with_tag, without_tag
 
 
 class RametError(Exception):
     """A failure with no more specific kind."""
 
     status: ClassVar[int] = 500
-    code: ClassVar[str] = "internal"
+    code = "internal"
+    blame = Blame.PLATFORM
+
+    @property
+    def tagged(self) -> str:
+        """The message as a client gets it."""
+        return with_tag(str(self), self.blame, self.code)
 
 
 class InvalidRequest(RametError):
     status = 400
     code = "invalid_request"
+    blame = Blame.WORKLOAD
 
 
 class Unsupported(RametError):
@@ -21,6 +30,7 @@ class Unsupported(RametError):
 
     status = 400
     code = "unsupported"
+    blame = Blame.WORKLOAD
 
     @classmethod
     def feature(cls, name: str) -> "Unsupported":
@@ -30,28 +40,34 @@ class Unsupported(RametError):
 class Unauthenticated(RametError):
     status = 401
     code = "unauthenticated"
+    blame = Blame.WORKLOAD
 
 
 class NotFound(RametError):
     status = 404
     code = "not_found"
+    blame = Blame.WORKLOAD
 
 
 class SandboxGone(NotFound):
     """The sandbox is not running: unknown, paused, killed or dead."""
 
-    code = "sandbox_gone"
+    def __init__(self, reason: str, end: End = End.UNKNOWN) -> None:
+        super().__init__(reason)
+        self.end, self.code, self.blame = end, end.value, end.blame
 
 
 class Conflict(RametError):
     status = 409
     code = "conflict"
+    blame = Blame.WORKLOAD
 
 
 class StaleEpoch(Conflict):
     """The request was meant for another run of the sandbox than the one that the host holds."""
 
     code = "stale_epoch"
+    blame = Blame.PLATFORM
 
 
 class IncompatibleHost(RametError):
@@ -59,6 +75,22 @@ class IncompatibleHost(RametError):
 
     status = 400
     code = "incompatible_host"
+
+
+class OverLimit(RametError):
+    """The message names the setting that holds the limit."""
+
+    status = 400
+    code = "over_limit"
+    blame = Blame.WORKLOAD
+
+
+class RateLimited(OverLimit):
+    """Too many at once or in a second. The message names the setting."""
+
+    status = 429
+    code = "rate_limited"
+    blame = Blame.PLATFORM
 
 
 class NoCapacity(RametError):
@@ -84,6 +116,7 @@ class GuestUnresponsive(RametError):
     status = 503
     # The SDK picks its exception by this exact code.
     code = "sandbox_snapshot_guest_agent_unresponsive"
+    blame = Blame.UNKNOWN
 
 
 class DiskFull(RametError):
@@ -103,7 +136,9 @@ class SetupError(RametError):
 
 def from_code(code: str, message: str) -> RametError:
     """Rebuild an error that crossed the wire."""
-    kinds = [RametError]
+    message, kinds = without_tag(message), [RametError]
+    if code in End.__members__.values():
+        return SandboxGone(message, End(code))
     for kind in kinds:
         if kind.code == code:
             return kind(message)

@@ -14,7 +14,7 @@ from ramet.wire import Failure
 
 
 def failure(error: RametError, status: int | None = None) -> Failure:
-    return Failure(code=status or error.status, message=str(error), error_code=error.code)
+    return Failure(code=status or error.status, message=error.tagged, error_code=error.code, blame=error.blame)
 
 
 def error_response(error: RametError, status: int | None = None) -> JSONResponse:

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, StringConstraints
 
+from ramet.blame import Blame, End
 from ramet.network_policy import NetworkPolicy
 
 AGENT_PREFIX = "/agent/v1"
@@ -51,11 +52,13 @@ class Capture(Message):
     purpose: Purpose
     """A fork's snapshot lives in the agent's memory, a pause's on the host's disk, and the rest in the blob store."""
     require_answer: bool = False
+    memory: bool = True
 
 
 class Ended(Message):
     epoch: int
     reason: str
+    end: End = End.UNKNOWN
 
 
 class BaseTemplate(Message):
@@ -82,3 +85,4 @@ class Failure(Message):
     code: int
     message: str
     error_code: str
+    blame: Blame = Blame.UNKNOWN

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -11,38 +11,27 @@ from fastapi.responses import JSONResponse
 from pydantic import AwareDatetime
 
 from controlplane.api import requests, views
-from controlplane.auth import Keys
+from controlplane.api.common import Authenticate, Limit, NextToken, paged
 from controlplane.db import catalogue, sandboxes
-from controlplane.db.pages import Page, Paging
+from controlplane.db.pages import Paging
 from controlplane.lifecycle import Lifecycle, NewSandbox
 from controlplane.names import Reference
 from controlplane.plane import Plane
 from controlplane.states import State
+from controlplane.templates.service import Templates
 from ramet.errors import HostUnreachable, InvalidRequest, RametError, Unsupported
 from ramet.web import failure
 
-T = TypeVar("T")
-
-Limit = Annotated[int, Query(ge=1, le=1000)]
-NextToken = Annotated[str | None, Query(alias="nextToken")]
 MAX_METADATA_FILTERS = 100
 
 _NOT_BUILT = {
     "/sandboxes/{sandbox_id}/metrics": "sandbox metrics (get_metrics)",
     "/sandboxes/{sandbox_id}/logs": "sandbox logs",
     "/sandboxes/{sandbox_id}/paused-retention": "paused retention (set_paused_retention)",
-    "/v2/templates{rest:path}": "building or listing templates (Template)",
-    "/v3/templates{rest:path}": "building or listing templates (Template)",
-    "/templates{rest:path}": "building or listing templates (Template)",
     "/volumes{rest:path}": "volumes",
     "/volumecontent{rest:path}": "volumes",
     "/secrets{rest:path}": "secrets",
 }
-
-
-def _paged(page: Page[T], view: Callable[[T], views.Json]) -> JSONResponse:
-    headers = {"X-Next-Token": page.next_token} if page.next_token else {}
-    return JSONResponse([view(item) for item in page.items], headers=headers)
 
 
 def _metadata_filter(encoded: str) -> dict[str, str]:
@@ -61,12 +50,8 @@ def _refusal(feature: str) -> Callable[[], object]:
     return refuse
 
 
-def routes(plane: Plane, domain: str) -> APIRouter:
-    keys, lifecycle = Keys(plane.database), Lifecycle(plane)
-
-    async def authenticate(request: Request) -> str:
-        return await keys.team_of(request.headers.get("x-api-key"))
-
+def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domain: str) -> APIRouter:
+    lifecycle = Lifecycle(plane)
     Team = Annotated[str, Depends(authenticate)]
     router = APIRouter()
 
@@ -112,7 +97,7 @@ def routes(plane: Plane, domain: str) -> APIRouter:
             state.split(","), _metadata_filter(metadata), reference.name if reference else template, after
         )
         page = await plane.database.run(sandboxes.page, team, wanted, Paging(limit, token, order == "desc"))
-        return _paged(page, views.listed)
+        return paged(page, views.listed)
 
     @router.get("/sandboxes/{sandbox_id}")
     async def get_info(team: Team, sandbox_id: str) -> JSONResponse:
@@ -165,16 +150,9 @@ def routes(plane: Plane, domain: str) -> APIRouter:
         limit: Limit = 100,
         token: NextToken = None,
     ) -> JSONResponse:
-        return _paged(
+        return paged(
             await plane.database.run(catalogue.page, team, sandbox_id, name, Paging(limit, token)), views.snapshot
         )
-
-    router.add_api_route("/templates/tags", _refusal("template tags"), methods=["DELETE"], include_in_schema=False)
-
-    # A name holds a slash, which is decoded by the time a route sees it.
-    @router.delete("/templates/{name:path}", status_code=204)
-    async def delete_snapshot(team: Team, name: str) -> None:
-        await lifecycle.delete_snapshot(team, name)
 
     for path, feature in _NOT_BUILT.items():
         router.add_api_route(

@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, delete, exists, inser
 from controlplane.db.database import now
 from controlplane.db.pages import Page, Paging, fetch_page
 from controlplane.db.schema import sandbox_labels, sandboxes
+from controlplane.options import Options
 from controlplane.states import NEXT, SHOWN_AS, State
 from ramet.network_policy import NetworkPolicy
 from ramet.wire import Resources
@@ -54,6 +55,14 @@ class SandboxRow:
     network: NetworkPolicy = field(default_factory=NetworkPolicy)
     network_unconfirmed: bool = False
     """The host may be enforcing another policy."""
+    options: Options = field(default_factory=Options)
+    traffic_token: str | None = None
+    """Only for a sandbox whose ports are not public."""
+    end_code: str | None = None
+    expires_at: int | None = None
+    """When a paused sandbox is deleted."""
+    idempotency_key: str | None = None
+    request_digest: str | None = None
 
     @property
     def resources(self) -> Resources:
@@ -74,6 +83,7 @@ def _load(row: Row[Any]) -> SandboxRow:
         name: tuple(value) if isinstance(value, list) else value for name, value in row.network.items()
     }
     columns: dict[str, Any] = {"state": State(row.state), "network": NetworkPolicy.model_construct(None, **stored)}
+    columns["options"] = Options(**row.options)
     return SandboxRow(**row._asdict() | columns)
 
 
@@ -82,7 +92,10 @@ def _fetch(db: Connection, query: Select[Any], **parameters: object) -> list[San
 
 
 def add(db: Connection, rows: Sequence[SandboxRow]) -> None:
-    db.execute(_INSERT, [vars(row) | {"network": row.network.model_dump()} for row in rows])
+    db.execute(
+        _INSERT,
+        [vars(row) | {"network": row.network.model_dump(), "options": row.options.model_dump()} for row in rows],
+    )
     labels = [
         {"sandbox_id": row.id, "team_id": row.team_id, "key": key, "value": value}
         for row in rows

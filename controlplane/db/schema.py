@@ -72,6 +72,11 @@ sandboxes = Table(
     Column("started_at", BigInteger, nullable=False),
     Column("ends_at", BigInteger, nullable=False),
     Column("end_reason", Text),
+    Column("options", JSON, nullable=False, server_default="{}"),
+    *(Column(name, Text) for name in ("traffic_token", "end_code", "idempotency_key", "request_digest")),
+    Column("expires_at", BigInteger),
+    Index("sandboxes_by_expiry", "expires_at"),
+    Index("sandboxes_by_idempotency_key", "team_id", "idempotency_key", unique=True),
     Index("sandboxes_by_age", "team_id", "started_at", "id"),
     Index("sandboxes_by_end", "state", "ends_at"),
 )

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable
+from copy import copy
 from typing import Self
 
 from hostagent.guest.frames import (
@@ -156,7 +157,7 @@ class Streams:
 
     def open(self, request: bytes) -> Stream:
         if self._closed:
-            raise type(self._closed)(str(self._closed))
+            raise copy(self._closed)
         if len(request) > MAX_REQUEST:
             raise InvalidRequest(f"The request is over {MAX_REQUEST} bytes.")
         while not self._last_id or self._last_id in self._open:
@@ -170,7 +171,7 @@ class Streams:
 
     def cancel_all(self, why: RametError) -> None:
         for stream in list(self._open.values()):
-            stream.cancel(type(why)(str(why)))
+            stream.cancel(copy(why))
 
     def close(self, why: RametError) -> None:
         """End every request with `why`, and refuse later ones with it. Repeatable."""

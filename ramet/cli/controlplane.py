@@ -35,7 +35,7 @@ async def serving_api(
 ) -> AsyncIterator[tuple[Plane, asyncio.Event]]:
     """Also yields the event that a stop signal sets."""
     async with (
-        open_plane(settings.home / "ramet.db", host, home.api_key(settings)) as plane,
+        open_plane(settings, host, home.api_key(settings)) as plane,
         service.serving(create_app(plane, home.domain_of(url)), listener, plane.drain) as stop,
     ):
         yield plane, stop

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ramet import home
+from ramet.cli import templates
 from ramet.cli.bench.groups import Group
 from ramet.config import Settings, load_settings, unknown_variables
 from ramet.errors import RametError, explain
@@ -18,6 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(templates.app, name="templates")
 
 
 def _settings() -> Settings:

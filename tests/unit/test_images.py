@@ -126,5 +126,5 @@ def test_a_host_gets_what_ramet_needs_at_run_time_and_no_tools():
 
 
 def test_every_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    page = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
     assert {PREFIX + name.upper() for name in Settings.model_fields} <= set(re.findall(r"`(RAMET_\w+)`", page))

@@ -7,6 +7,7 @@ from controlplane.db import catalogue
 from controlplane.db.database import SqliteDatabase, migrate
 from controlplane.plane import Plane
 from controlplane.reconciler import Reconciler
+from ramet.config import Settings
 from ramet.wire import BaseTemplate, Report, Resources
 
 SIZE = Resources(cpu_count=1, memory_mb=512, disk_mb=1024)
@@ -32,7 +33,7 @@ class ScriptedHost:
 async def plane(tmp_path):
     database = SqliteDatabase(tmp_path / "state.db")
     await database.run(migrate)
-    yield Plane(database, ScriptedHost())
+    yield Plane(database, ScriptedHost(), Settings())
     await database.close()
 
 

@@ -23,6 +23,7 @@ from controlplane.plane import Plane
 from controlplane.policies import resend_unconfirmed
 from controlplane.reconciler import Reconciler
 from controlplane.states import NEXT, State
+from ramet.config import Settings
 from ramet.errors import DiskFull, HostUnreachable, NotFound, RametError, SandboxGone
 from ramet.network_policy import NetworkPolicy
 from ramet.wire import Report, Resources, SnapshotStatus
@@ -117,7 +118,7 @@ class World:
         self.restart()
 
     def restart(self):
-        self.plane = Plane(self.database, self.host)
+        self.plane = Plane(self.database, self.host, Settings())
         self.lifecycle, self.reconciler = Lifecycle(self.plane), Reconciler(self.plane)
 
     def some_policy(self):

@@ -1,0 +1,19 @@
+"""What a sandbox is given at its creation, keeps through pauses, and passes on to its forks."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    pause_on_timeout: bool = False
+    pause_keeps_memory: bool = True
+    resume_on_traffic: bool = False
+    retention_s: int | None = None
+    """How long it is kept once paused. None is for ever."""
+
+    public_traffic: bool = True
+    """If not, every port but the sandbox protocol's needs the traffic token."""
+    expose_localhost: bool = True
+    mask_host: str | None = None
+    https_ports: tuple[int, ...] = ()

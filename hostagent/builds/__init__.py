@@ -1,0 +1,1 @@
+"""Template builds: their steps, the cache of those, and uploaded files."""

@@ -1,0 +1,1 @@
+"""Container images: fetching them, and unpacking them into disk layers."""

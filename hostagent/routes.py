@@ -1,0 +1,44 @@
+"""The control plane's calls on sandboxes and snapshots."""
+
+from fastapi import APIRouter
+
+from hostagent.agent import HostAgent
+from ramet.wire import AGENT_PREFIX, BaseTemplate, Capture, Identifier, Report, SetNetwork, SnapshotStatus, Start
+
+
+def routes(agent: HostAgent) -> APIRouter:
+    router = APIRouter(prefix=AGENT_PREFIX)
+
+    @router.put("/sandboxes/{sandbox_id}", status_code=204)
+    async def start(sandbox_id: Identifier, request: Start) -> None:
+        await agent.start(sandbox_id, request)
+
+    @router.post("/sandboxes/{sandbox_id}/captures", status_code=204)
+    async def capture(sandbox_id: Identifier, request: Capture) -> None:
+        await agent.capture(sandbox_id, request)
+
+    @router.put("/sandboxes/{sandbox_id}/network", status_code=204)
+    async def set_network(sandbox_id: Identifier, request: SetNetwork) -> None:
+        await agent.set_network(sandbox_id, request)
+
+    @router.delete("/sandboxes/{sandbox_id}", status_code=204)
+    async def stop(sandbox_id: Identifier, epoch: int) -> None:
+        await agent.runs.kill(sandbox_id, epoch)
+
+    @router.get("/snapshots/{snapshot_id}")
+    async def snapshot_status(snapshot_id: Identifier) -> SnapshotStatus:
+        return SnapshotStatus(durable=agent.storage.snapshots.is_durable(snapshot_id))
+
+    @router.delete("/snapshots/{snapshot_id}", status_code=204)
+    async def delete_snapshot(snapshot_id: Identifier) -> None:
+        await agent.delete_snapshot(snapshot_id)
+
+    @router.get("/base-template")
+    async def base_template() -> BaseTemplate:
+        return BaseTemplate(snapshot_id=agent.base_template.id, resources=agent.base_template.resources)
+
+    @router.get("/report")
+    async def report() -> Report:
+        return agent.report()
+
+    return router

@@ -1,0 +1,50 @@
+"""Whose fault an error or a sandbox's end is. The codes are stable: docs/faults.md lists them."""
+
+import re
+from enum import StrEnum
+
+
+class Blame(StrEnum):
+    WORKLOAD = "workload"
+    """The caller's request, or the code that runs in the sandbox."""
+    PLATFORM = "platform"
+    UNKNOWN = "unknown"
+
+
+class End(StrEnum):
+    """Why a sandbox is not running."""
+
+    KILLED = "sandbox_killed"
+    TIMED_OUT = "sandbox_timed_out"
+    PAUSED = "sandbox_paused"
+    EXPIRED = "sandbox_expired"
+    OVER_QUOTA = "sandbox_over_quota"
+    NOT_STARTED = "sandbox_not_started"
+    VM_LOST = "sandbox_vm_lost"
+    HOST_LOST = "sandbox_host_lost"
+    GUEST_STOPPED = "sandbox_guest_stopped"
+    UNKNOWN = "sandbox_gone"
+
+    @property
+    def blame(self) -> Blame:
+        if self in (End.NOT_STARTED, End.VM_LOST, End.HOST_LOST):
+            return Blame.PLATFORM
+        return Blame.UNKNOWN if self in (End.GUEST_STOPPED, End.UNKNOWN) else Blame.WORKLOAD
+
+
+_TAG = re.compile(rf" \[({'|'.join(Blame)}):([a-z_]+)\]\Z")
+
+
+def with_tag(message: str, blame: Blame, code: str) -> str:
+    """The SDKs keep nothing of an error but its text, so the code goes at the end of that."""
+    return f"{message} [{blame}:{code}]"
+
+
+def without_tag(message: str) -> str:
+    return _TAG.sub("", message)
+
+
+def blame_of(error: BaseException | str) -> tuple[Blame, str]:
+    """The blame and the code in an exception from an SDK. One that Ramet did not word, or not whole, is unknown."""
+    found = _TAG.search(str(error))
+    return (Blame(found[1]), found[2]) if found else (Blame.UNKNOWN, "untagged")

@@ -1,0 +1,7 @@
+"""How the control plane queues builds and takes uploads."""
+
+from pydantic import BaseModel
+
+
+class CatalogueSettings(BaseModel):
+    pass

@@ -1,0 +1,7 @@
+"""The names, certificates and limits of the way in to sandboxes."""
+
+from pydantic import BaseModel
+
+
+class GatewaySettings(BaseModel):
+    pass
