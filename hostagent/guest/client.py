@@ -10,6 +10,7 @@ from typing import Self
 
 from hostagent.guest.frames import Fields, text, texts, u32, u64
 from hostagent.guest.streams import Stream, Streams
+from hostagent.network.base import GUEST_ADDRESS
 from ramet.errors import InvalidRequest
 
 MAX_LISTING_BYTES = 32 * 1024 * 1024
@@ -22,6 +23,8 @@ class Op(IntEnum):
     FREEZE = 3
     SYNC = 4
     NETWORK = 5
+    METRICS = 6
+    DIAL = 7
     SPAWN = 10
     ATTACH = 11
     PROCESSES = 12
@@ -35,6 +38,7 @@ class Op(IntEnum):
     REMOVE = 24
     READ = 25
     WRITE = 26
+    CHMOD = 27
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,19 @@ class Entry:
         return cls(f.text(), f.u32(), f.u32(), f.u64(), f.u64(), f.u32(), f.text(), f.text(), f.text())
 
 
+@dataclass(frozen=True)
+class Metrics:
+    """Ticks of all processors since boot, and bytes. They are the guest's word, and may be anything."""
+
+    cpu_busy: int
+    cpu_total: int
+    memory_total: int
+    memory_used: int
+    memory_cache: int
+    disk_total: int
+    disk_used: int
+
+
 class Guest(Streams):
     """Relative paths start at the user's home. What fails in the guest raises GuestError."""
 
@@ -137,6 +154,24 @@ class Guest(Streams):
 
     async def set_network(self, address: ipaddress.IPv4Interface, gateway: str) -> None:
         await self._call(Op.NETWORK, text(str(address.ip)), text(str(address.netmask)), text(gateway))
+
+    async def metrics(self) -> Metrics:
+        f = await self._call(Op.METRICS)
+        return Metrics(f.u64(), f.u64(), f.u64(), f.u64(), f.u64(), f.u64(), f.u64())
+
+    def dial(self, port: int, *, loopback: bool) -> Stream:
+        """A TCP connection to a server in the guest. The stream's info says that it is made.
+
+        `read` gives None when the server has finished sending, and `end_input` tells it the same. Leaving the stream
+        closes the connection at once, so `finish` first if what was written last must arrive.
+        """
+        return self.dial_first(port, [GUEST_ADDRESS, "127.0.0.1", "::1"] if loopback else [GUEST_ADDRESS])
+
+    def dial_first(self, port: int, addresses: Sequence[str]) -> Stream:
+        """Like `dial`, to the first of `addresses` that accepts. If none does, the error is ECONNREFUSED."""
+        if not 0 < port < 1 << 16:
+            raise InvalidRequest(f"{port} is not a port: ports run from 1 to 65535.")
+        return self._start(Op.DIAL, u32(port), texts(addresses))
 
     def spawn(self, command: Command) -> Stream:
         """The stream's info is the pid, its data the output (1 is stdout, 2 stderr), and its result an Exit."""
@@ -182,6 +217,9 @@ class Guest(Streams):
         while fields:
             found.append(Entry.decode(fields))
         return found
+
+    async def chmod(self, user: str, path: str, mode: int) -> None:
+        await self._call(Op.CHMOD, u32(mode), text(user), text(path))
 
     async def make_directory(self, user: str, path: str) -> Entry:
         return Entry.decode(await self._call(Op.MKDIR, text(user), text(path)))

@@ -37,7 +37,7 @@ class Kind(IntEnum):
     INFO = 6
     DATA = 7
     CREDIT = 8
-    END_OF_INPUT = 9
+    END_OF_DATA = 9
     DONE = 10
     CANCEL = 11
 

@@ -19,6 +19,7 @@ from hostagent.guest.frames import (
     u32,
 )
 from hostagent.guest.link import Link
+from ramet.blame import Blame
 from ramet.errors import InvalidRequest, RametError
 
 NO_SUCH_USER = 1000
@@ -28,6 +29,7 @@ class GuestError(RametError):
     """An operation failed inside the guest."""
 
     code = "guest_error"
+    blame = Blame.WORKLOAD
 
     def __init__(self, message: str, number: int = 0) -> None:
         super().__init__(message)
@@ -51,6 +53,7 @@ class Stream:
         self._data: deque[tuple[int, bytes]] = deque()
         self._guest_credit = self._credit = WINDOW
         self._consumed = 0
+        self._output_ended = self._input_ended = False
         self._outcome: Fields | RametError | None = None
 
     def __enter__(self) -> Self:
@@ -79,6 +82,8 @@ class Stream:
             self._credit = min(WINDOW, self._credit + Fields(frame.payload).u32())
         elif frame.kind == Kind.INFO:
             self._info = Fields(frame.payload)
+        elif frame.kind == Kind.END_OF_DATA:
+            self._output_ended = True
         elif frame.kind == Kind.DONE:
             fields = Fields(frame.payload)
             number, subject = fields.u32(), fields.text()
@@ -106,10 +111,11 @@ class Stream:
         raise self._outcome
 
     async def read(self) -> tuple[int, bytes] | None:
-        """The next data and its channel, or None once the request has succeeded. Safe to cancel."""
-        await self._until(lambda: self._data)
+        """The next data and its channel, or None once there is no more and none was lost. Safe to cancel."""
+        await self._until(lambda: self._data or self._output_ended)
         if not self._data:
-            await self.result()
+            if not self._output_ended:
+                await self.result()
             return None
         channel, parts = self._data[0][0], []
         while self._data and self._data[0][0] == channel:
@@ -136,10 +142,15 @@ class Stream:
             self._credit -= len(part)
             self._link.send(Kind.DATA, self._id, part)
 
+    def end_input(self) -> None:
+        """Half-close: what was written still arrives, and reading goes on. Repeatable."""
+        if self._outcome is None and not self._input_ended:
+            self._input_ended = True
+            self._link.send(Kind.END_OF_DATA, self._id)
+
     async def finish(self) -> Fields:
         """End the input, and wait until the guest has written all of it."""
-        if self._outcome is None:
-            self._link.send(Kind.END_OF_INPUT, self._id)
+        self.end_input()
         return await self.result()
 
 

@@ -66,6 +66,14 @@ void op_stat(struct stream *s, struct reader *r) {
     if (get_target(s, r, &t)) answer_with_entry(s, t.path);
 }
 
+void op_chmod(struct stream *s, struct reader *r) {
+    struct target t;
+    mode_t mode = get_u32(r);
+    if (!get_target(s, r, &t)) return;
+    if (chmod(t.path, mode)) stream_fail(s, errno, t.path);
+    else stream_done(s, NULL);
+}
+
 void op_mkdir(struct stream *s, struct reader *r) {
     struct target t;
     struct stat existing;

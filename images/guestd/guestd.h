@@ -25,12 +25,12 @@ enum {
     E_NO_USER = 1000,    /* the one error that has no errno */
 };
 
-enum kind { HELLO = 1, WELCOME, ACK, OPEN_PART, OPEN, INFO, DATA, CREDIT, END_OF_INPUT, DONE, CANCEL };
+enum kind { HELLO = 1, WELCOME, ACK, OPEN_PART, OPEN, INFO, DATA, CREDIT, END_OF_DATA, DONE, CANCEL };
 
 enum op {
-    OP_PING = 1, OP_WAKE, OP_FREEZE, OP_SYNC, OP_NETWORK,
+    OP_PING = 1, OP_WAKE, OP_FREEZE, OP_SYNC, OP_NETWORK, OP_METRICS, OP_DIAL,
     OP_SPAWN = 10, OP_ATTACH, OP_PROCESSES, OP_SIGNAL, OP_STDIN, OP_CLOSE_STDIN,
-    OP_STAT = 20, OP_LIST, OP_MKDIR, OP_MOVE, OP_REMOVE, OP_READ, OP_WRITE,
+    OP_STAT = 20, OP_LIST, OP_MKDIR, OP_MOVE, OP_REMOVE, OP_READ, OP_WRITE, OP_CHMOD,
 };
 
 /* buffer.c: a queue of bytes, and the fields that messages are made of. */
@@ -95,6 +95,9 @@ struct stream {
     char *path;       /* the file being read or written */
     bool created;     /* `path` is removed unless the write completes */
     struct process *process; /* the process listened to */
+    bool is_socket, output_ended;
+    int connecting;
+    struct buffer addresses; /* left to try if `connecting` is refused */
 };
 extern struct stream *streams;
 void streams_receive(enum kind kind, uint32_t id, const uint8_t *payload, size_t size);
@@ -109,7 +112,7 @@ bool stream_malformed(struct stream *s, const struct reader *r);
 bool stream_fork_worker(struct stream *s, int *output);
 
 /* users.c */
-struct user { uid_t uid; gid_t gid; char name[256], home[PATH_MAX]; };
+struct user { uid_t uid; gid_t gid; bool group_named; char name[256], home[PATH_MAX]; };
 bool user_find(struct stream *s, const char *name, struct user *user);
 bool user_resolve(struct stream *s, const struct user *user, const char *path, char resolved[PATH_MAX]);
 const char *user_name(uid_t uid);
@@ -118,9 +121,20 @@ const char *group_name(gid_t gid);
 /* Operations. Each reads its arguments and ends the stream, now or later. */
 typedef void op_fn(struct stream *s, struct reader *r);
 op_fn op_wake, op_freeze, op_sync, op_network;                                  /* machine.c */
+op_fn op_metrics;                                                               /* metrics.c */
+op_fn op_dial;                                                                  /* dial.c */
 op_fn op_spawn;                                                                 /* spawn.c */
 op_fn op_attach, op_processes, op_signal, op_stdin, op_close_stdin;             /* processes.c */
 op_fn op_stat, op_list, op_mkdir, op_move, op_remove, op_read, op_write;        /* files.c */
+op_fn op_chmod;
+
+/* dial.c */
+ready_fn dial_ready;
+void dial_advance(struct stream *s);
+
+/* metrics.c */
+bool read_small_file(const char *path, char *text, size_t capacity);
+uint64_t read_counter(const char *path, const char *name);
 
 /* processes.c */
 struct output { struct process *process; int fd; uint8_t channel; size_t owed; };

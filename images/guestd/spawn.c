@@ -111,7 +111,7 @@ void op_spawn(struct stream *s, struct reader *r) {
 
     if (!stream_malformed(s, r) && user_find(s, user, &l.user) && user_resolve(s, &l.user, cwd, l.cwd)) {
         l.group_count = MAX_GROUPS;
-        if (getgrouplist(l.user.name, l.user.gid, l.groups, &l.group_count) < 0) {
+        if (l.user.group_named || getgrouplist(l.user.name, l.user.gid, l.groups, &l.group_count) < 0) {
             l.groups[0] = l.user.gid;
             l.group_count = 1;
         }

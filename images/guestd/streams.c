@@ -16,7 +16,8 @@ static op_fn *const operations[] = {
     [OP_NETWORK] = op_network, [OP_SPAWN] = op_spawn, [OP_ATTACH] = op_attach, [OP_PROCESSES] = op_processes,
     [OP_SIGNAL] = op_signal, [OP_STDIN] = op_stdin, [OP_CLOSE_STDIN] = op_close_stdin, [OP_STAT] = op_stat,
     [OP_LIST] = op_list, [OP_MKDIR] = op_mkdir, [OP_MOVE] = op_move, [OP_REMOVE] = op_remove,
-    [OP_READ] = op_read, [OP_WRITE] = op_write,
+    [OP_READ] = op_read, [OP_WRITE] = op_write, [OP_CHMOD] = op_chmod, [OP_METRICS] = op_metrics,
+    [OP_DIAL] = op_dial,
 };
 
 /* The memory is freed at the start of the next turn: this turn's callbacks may still point at it. */
@@ -25,6 +26,7 @@ static void finish(struct stream *s) {
     s->process = NULL;
     close_fd(&s->source);
     close_fd(&s->sink);
+    close_fd(&s->connecting);
     if (s->created) unlink(s->path);
     s->created = false;
 }
@@ -122,6 +124,10 @@ static void on_sink(void *owner) {
     struct stream *s = owner;
     if (s->finished) return;
     ssize_t size = write(s->sink, buffer_data(&s->inbox), buffer_size(&s->inbox));
+    if (size < 0 && errno != EAGAIN && s->is_socket) {
+        if (!s->error) s->error = errno;
+        size = (ssize_t)buffer_size(&s->inbox);
+    }
     if (size < 0 && errno != EAGAIN) stream_fail(s, errno, s->path);
     if (size <= 0) return;
     buffer_drop(&s->inbox, (size_t)size);
@@ -142,15 +148,17 @@ static void advance(struct stream *s) {
 
 void streams_watch(void) {
     for (struct stream **at = &streams, *s; (s = *at);) {
-        if (!s->finished) advance(s);
+        if (!s->finished) (s->is_socket ? dial_advance : advance)(s);
         if (s->finished) {
             *at = s->next;
             buffer_free(&s->outbox);
             buffer_free(&s->inbox);
+            buffer_free(&s->addresses);
             free(s->path);
             free(s);
             continue;
         }
+        watch(s->connecting, POLLOUT, dial_ready, s);
         if (sendable(s)) watch(s->source, POLLIN, on_source, s);
         if (buffer_size(&s->inbox)) watch(s->sink, POLLOUT, on_sink, s);
         at = &s->next;
@@ -159,7 +167,7 @@ void streams_watch(void) {
 
 static void open_stream(uint32_t id) {
     struct stream *s = must(malloc(sizeof *s));
-    *s = (struct stream){.next = streams, .id = id, .credit = WINDOW, .source = -1, .sink = -1};
+    *s = (struct stream){.next = streams, .id = id, .credit = WINDOW, .source = -1, .sink = -1, .connecting = -1};
     streams = s;
     struct reader r = {buffer_data(&request), buffer_size(&request), false};
     uint32_t op = get_u32(&r);
@@ -181,10 +189,11 @@ void streams_receive(enum kind kind, uint32_t id, const uint8_t *payload, size_t
     while (s && (s->id != id || s->finished)) s = s->next;
     if (!s) return;
     struct reader r = {payload, size, false};
+    bool takes_data = (s->sink >= 0 || s->connecting >= 0) && buffer_size(&s->inbox) + size <= WINDOW;
     if (kind == CREDIT) s->credit += get_u32(&r);
-    else if (kind == END_OF_INPUT) s->input_ended = true;
+    else if (kind == END_OF_DATA) s->input_ended = true;
     else if (kind == CANCEL) finish(s);
-    else if (kind == DATA && s->sink >= 0 && buffer_size(&s->inbox) + size <= WINDOW) put_raw(&s->inbox, payload, size);
+    else if (kind == DATA && takes_data) put_raw(&s->inbox, payload, size);
     else stream_fail(s, EPROTO, "frame");
 }
 

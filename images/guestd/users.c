@@ -3,18 +3,43 @@
 #include <grp.h>
 #include <pwd.h>
 
-bool user_find(struct stream *s, const char *name, struct user *user) {
-    struct passwd *entry = getpwnam(name);
-    /* Root needs no entry: an image may have no /etc/passwd at all. */
-    if (!entry && strcmp(name, "root")) {
-        stream_fail(s, E_NO_USER, name);
-        return false;
-    }
-    user->uid = entry ? entry->pw_uid : 0;
+static bool as_id(const char *text, uint32_t *id) {
+    if (!*text || text[strspn(text, "0123456789")]) return false;
+    unsigned long long value = strtoull(text, NULL, 10);
+    *id = (uint32_t)value;
+    return value < UINT32_MAX;
+}
+
+/* Root and numbers need no entry: an image may have no /etc/passwd at all. */
+static bool find_account(const char *name, struct user *user) {
+    uint32_t uid = 0;
+    bool numeric = as_id(name, &uid);
+    struct passwd *entry = numeric ? getpwuid(uid) : getpwnam(name);
+    if (!entry && !numeric && strcmp(name, "root")) return false;
+    user->uid = entry ? entry->pw_uid : uid;
     user->gid = entry ? entry->pw_gid : 0;
-    snprintf(user->name, sizeof user->name, "%s", name);
-    snprintf(user->home, sizeof user->home, "%s", entry ? entry->pw_dir : "/");
+    snprintf(user->name, sizeof user->name, "%s", entry ? entry->pw_name : uid ? name : "root");
+    snprintf(user->home, sizeof user->home, "%s", entry && *entry->pw_dir ? entry->pw_dir : "/");
     return true;
+}
+
+static bool find_group(const char *name, gid_t *gid) {
+    if (as_id(name, gid)) return true;
+    struct group *entry = getgrnam(name);
+    *gid = entry ? entry->gr_gid : 0;
+    return entry || !strcmp(name, "root");
+}
+
+/* Takes what Docker's USER does: a name or a number, and maybe a colon and a group. */
+bool user_find(struct stream *s, const char *wanted, struct user *user) {
+    size_t length = strcspn(wanted, ":");
+    const char *group = wanted + length + (wanted[length] == ':');
+    char *name = must(strndup(wanted, length));
+    user->group_named = *group;
+    bool found = find_account(length ? name : "root", user) && (!*group || find_group(group, &user->gid));
+    free(name);
+    if (!found) stream_fail(s, E_NO_USER, wanted);
+    return found;
 }
 
 bool user_resolve(struct stream *s, const struct user *user, const char *path, char resolved[PATH_MAX]) {

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import os
+import pwd
 import signal
 import stat
 from dataclasses import replace
@@ -158,3 +159,27 @@ async def test_file_errors_name_their_cause(daemon, guest, tmp_path):
 async def test_it_leaves_the_machine_alone_unless_it_is_init(guest):
     assert await fails(guest.sync()) == errno.EPERM
     assert await fails(guest.open(u32(999)).result()) == errno.ENOSYS
+
+
+async def test_users_are_taken_as_docker_takes_them(daemon, guest):
+    uid, unknown = os.getuid(), "1234567"
+    assert (await guest.stat(f"{uid}:{os.getgid()}", "")).path == pwd.getpwuid(uid).pw_dir
+    for user in (unknown, f"{unknown}:root", f"{unknown}:{unknown}"):
+        assert (await guest.stat(user, "")).path == "/"
+    for user in (f"{uid}:no-such-group", "no-such-user:0", "4294967296", "-1"):
+        assert await fails(guest.stat(user, "")) == NO_SUCH_USER
+
+
+async def test_chmod(daemon, guest, tmp_path):
+    await guest.chmod(daemon.user, str(tmp_path), 0o751)
+    assert stat.S_IMODE(tmp_path.stat().st_mode) == 0o751
+    assert await fails(guest.chmod(daemon.user, str(tmp_path / "missing"), 0o751)) == errno.ENOENT
+
+
+async def test_metrics_agree_with_psutil(guest):
+    metrics = await guest.metrics()
+    assert (metrics.memory_total, metrics.disk_total) == (psutil.virtual_memory().total, psutil.disk_usage("/").total)
+    assert 0 < metrics.cpu_busy < metrics.cpu_total
+    assert 0 < metrics.memory_used < metrics.memory_total
+    assert 0 < metrics.memory_cache < metrics.memory_total
+    assert 0 < metrics.disk_used < metrics.disk_total
