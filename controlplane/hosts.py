@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as Event
 
 from ramet import errors
+from ramet.blame import End
 from ramet.web import error_response
 from ramet.wire import (
     AGENT_PREFIX,
@@ -69,8 +70,8 @@ class Host:
     async def base_template(self) -> BaseTemplate:
         return BaseTemplate.model_validate_json(await self.call("GET", "/base-template"))
 
-    async def stop(self, sandbox_id: str, epoch: int) -> None:
-        await self.call("DELETE", f"/sandboxes/{sandbox_id}?epoch={epoch}")
+    async def stop(self, sandbox_id: str, epoch: int, end: End = End.KILLED) -> None:
+        await self.call("DELETE", f"/sandboxes/{sandbox_id}?epoch={epoch}&end={end}")
 
     async def snapshot_status(self, snapshot_id: str) -> SnapshotStatus | None:
         try:
