@@ -9,6 +9,8 @@ class Options(BaseModel):
     pause_on_timeout: bool = False
     pause_keeps_memory: bool = True
     resume_on_traffic: bool = False
+    timeout_s: int = 0
+    """Its first timeout, which it gets again when traffic resumes it."""
     retention_s: int | None = None
     """How long it is kept once paused. None is for ever."""
 

@@ -13,16 +13,18 @@ from controlplane.db.sandboxes import SandboxRow
 from controlplane.hosts import Host
 from controlplane.names import Reference
 from controlplane.states import State
+from ramet.blame import End
 from ramet.config import Settings
 from ramet.errors import Busy, HostUnreachable
 from ramet.tasks import Background, log_failure
 
 
-def _end_lost(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None:
+def _end_lost(db: Connection, row: SandboxRow, reason: str, end: End) -> SandboxRow | None:
     """A silent return to its last pause would pass old state off as current, so that becomes a named snapshot."""
     last_pause = row.snapshot_id if row.state != State.STARTING else None
     name = f"last-pause-{row.id}"
-    ended = sandboxes.end(db, row, f"{reason}. Its last pause is kept as the snapshot {name}" if last_pause else reason)
+    reason += f". Its last pause is kept as the snapshot {name}" if last_pause else ""
+    ended = sandboxes.end(db, row, reason, End.NOT_STARTED if row.state == State.STARTING else end)
     if ended and last_pause:
         catalogue.tag(db, row.team_id, Reference(None, name, None), last_pause, row.id)
     return ended
@@ -62,9 +64,9 @@ class Plane:
         while self.busy:
             await asyncio.sleep(0.02)
 
-    async def end_lost(self, row: SandboxRow, reason: str) -> None:
+    async def end_lost(self, row: SandboxRow, reason: str, end: End) -> None:
         """Record the end of a sandbox that nobody asked to end."""
-        await self.database.run(_end_lost, row, reason)
+        await self.database.run(_end_lost, row, reason, end)
         await self.collect(row.snapshot_id, row.next_snapshot_id)
 
     async def collect(self, *snapshot_ids: str | None) -> None:

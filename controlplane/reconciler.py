@@ -14,13 +14,16 @@ from controlplane.base_template import BaseTemplateTracker
 from controlplane.db import sandboxes
 from controlplane.db.database import SECOND, now
 from controlplane.db.sandboxes import SandboxRow
-from controlplane.lifecycle import Lifecycle, finish_pause, undo_pause
+from controlplane.expiry import CONCURRENT_PAUSES, Expiry
+from controlplane.lifecycle import Lifecycle
+from controlplane.pausing import finish_pause, undo_pause
 from controlplane.plane import Plane
 from controlplane.policies import resend_unconfirmed
 from controlplane.states import UNDER_WAY, State
+from ramet.blame import End
 from ramet.errors import Conflict, HostUnreachable, NotFound
 from ramet.tasks import Background, log_failure
-from ramet.wire import Report
+from ramet.wire import Ended, Report
 
 log = structlog.get_logger()
 
@@ -28,7 +31,6 @@ EXPIRY_INTERVAL_S = 0.25
 REPORT_INTERVAL_S = 1
 COLLECT_INTERVAL_S = 30
 ENDS_REMEMBERED_S = 24 * 3600
-CONCURRENT_PAUSES = 4
 _ON_A_HOST = UNDER_WAY | {State.RUNNING}
 
 
@@ -40,7 +42,7 @@ async def _unless_unreachable(step: Callable[[], Awaitable[None]]) -> None:
 class Reconciler:
     def __init__(self, plane: Plane) -> None:
         self._plane, self._host, self._run = plane, plane.host, plane.database.run
-        self._base = BaseTemplateTracker(plane)
+        self._base, self._expiry = BaseTemplateTracker(plane), Expiry(plane)
         self._in_outage = False
         self._inherited: set[str] | None = None
         """Sandboxes that the agent has been working on since before this process first heard from it."""
@@ -77,9 +79,7 @@ class Reconciler:
         return report
 
     async def expire(self) -> None:
-        for row in await self._run(sandboxes.end_overdue, "it reached its timeout"):
-            await self._host.stop(row.id, row.epoch)
-            await self._plane.collect(row.snapshot_id)
+        await self._expiry.step()
 
     async def tidy(self) -> None:
         await self._run(sandboxes.forget_ended, now() - ENDS_REMEMBERED_S * SECOND)
@@ -105,7 +105,7 @@ class Reconciler:
             if expected.get(sandbox_id) != epoch:
                 current = await self._run(sandboxes.get, sandbox_id)
                 if current is None or current.state not in _ON_A_HOST or current.epoch != epoch:
-                    await self._host.stop(sandbox_id, epoch)
+                    await self._host.stop(sandbox_id, epoch, current.end if current else End.UNKNOWN)
         await resend_unconfirmed(self._plane)
 
     async def _mend(self, row: SandboxRow, report: Report) -> str | None:
@@ -116,7 +116,7 @@ class Reconciler:
             return None
         if row.state == State.RESUMING:
             if await self._run(sandboxes.move, row, State.PAUSED):
-                await self._host.stop(row.id, row.epoch)
+                await self._host.stop(row.id, row.epoch, End.SET_ASIDE)
             return "undid a resume that was cut short"
         if row.state == State.PAUSING and runs:
             await self._run(undo_pause, row)
@@ -129,11 +129,12 @@ class Reconciler:
             await self._run(finish_pause, row)
             return "finished a pause that was cut short"
         ended = report.ended.get(row.id)
-        reason = ended.reason if ended and ended.epoch == row.epoch else "Ramet was killed or its host went down"
-        await self._plane.end_lost(row, reason)
+        if ended is None or ended.epoch != row.epoch:
+            ended = Ended(epoch=row.epoch, reason="Ramet was killed or its host went down", end=End.HOST_LOST)
+        await self._plane.end_lost(row, ended.reason, ended.end)
         if runs:
-            await self._host.stop(row.id, row.epoch)
-        return f"recorded the end of a sandbox: {reason}"
+            await self._host.stop(row.id, row.epoch, ended.end)
+        return f"recorded the end of a sandbox: {ended.reason}"
 
     async def pause_everything(self) -> int:
         """For a clean stop. Returns how many sandboxes could not be paused."""
@@ -144,7 +145,7 @@ class Reconciler:
         async def failed_to_pause(row: SandboxRow) -> bool:
             try:
                 async with slots:
-                    await lifecycle.pause(row.team_id, row.id)
+                    await lifecycle.pause(row.team_id, row.id, end=End.SET_ASIDE)
             except (NotFound, Conflict):
                 pass  # Somebody else was first.
             except Exception as error:

@@ -1,5 +1,6 @@
 """What the control plane asks of one host: starting and capturing its sandboxes. It knows no HTTP."""
 
+import asyncio
 from collections import Counter
 
 from hostagent.admission import Admission
@@ -14,6 +15,7 @@ from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Manifest
 from hostagent.storage import Storage
 from hostagent.templates.booted import BootedTemplates
+from ramet.blame import End
 from ramet.config import Settings
 from ramet.errors import StaleEpoch
 from ramet.tasks import Background, Lease
@@ -42,6 +44,7 @@ class HostAgent:
         self.runs = Runs(storage, self._consoles, records)
         self._starting: set[str] = set()
         self._capturing = Counter[str]()
+        self._pauses: dict[str, asyncio.Event] = {}
         self._pools: dict[str, WarmPool] = {}
         self._background = Background()
         self._background.repeat("trimming caches", TRIM_INTERVAL_S, storage.trim_caches)
@@ -60,7 +63,7 @@ class HostAgent:
     async def start(self, sandbox_id: str, request: Start) -> None:
         """Returns once the guest takes commands. If this raises, nothing is left of the attempt."""
         if (earlier := self.runs.running.get(sandbox_id)) and earlier.epoch < request.epoch:
-            await self.runs.end(earlier, "a later run took its place")
+            await self.runs.end(earlier, "a later run took its place", End.VM_LOST)
         if sandbox_id in self.runs.running or sandbox_id in self._starting:
             raise StaleEpoch(f"This host already holds sandbox {sandbox_id} at epoch {request.epoch} or later.")
         await self.storage.require_room()
@@ -77,11 +80,12 @@ class HostAgent:
         finally:
             self._starting.remove(sandbox_id)
         self.runs.hold(run)
+        run.sandbox.log.add("info", "Resumed" if request.resumes else "Started")
 
     async def _bring_up(self, sandbox_id: str, manifest: Manifest, request: Start, admitted: Lease) -> Run:
         policy = manifest.network if request.network is None else request.network
         workload = manifest.workload.model_copy(update={"envs": manifest.workload.envs | request.envs})
-        boots = request.from_disk and manifest.memory is not None  # A template's boot is ready made.
+        boots = request.from_disk if manifest.memory else request.resumes  # A template's boot is ready made.
         if boots:
             machine = await self._launcher.boot(manifest, request.resources)
         else:
@@ -99,7 +103,7 @@ class HostAgent:
             self.runs.write_record(run)
         except BaseException:
             self._consoles.keep(sandbox_id, machine.vm.process.console)
-            await sandbox.stop("it failed to start")
+            await sandbox.stop("it failed to start", End.NOT_STARTED)
             raise
         self.storage.squasher.consider(manifest)
         return run
@@ -122,18 +126,32 @@ class HostAgent:
     async def capture(self, sandbox_id: str, request: Capture) -> None:
         run = self.runs.find(sandbox_id, request.epoch)
         self._capturing[sandbox_id] += 1
+        over = asyncio.Event()
+        if request.purpose == "pause":
+            self._pauses[sandbox_id] = over
         try:
             await self._capture(run, request)
         finally:
+            over.set()
+            if self._pauses.get(sandbox_id) is over:
+                del self._pauses[sandbox_id]
             self._capturing -= Counter([sandbox_id])
+
+    async def wait_for_pause(self, sandbox_id: str) -> None:
+        """Returns once no pause of the sandbox is under way, whether that succeeded or not."""
+        if over := self._pauses.get(sandbox_id):
+            await over.wait()
 
     async def _capture(self, run: Run, request: Capture) -> None:
         snapshots = self.storage.snapshots
-        manifest = await self._capturer.capture(
-            run.sandbox, request.snapshot_id, request.purpose, require_answer=request.require_answer
-        )
+        arguments = (run.sandbox, request.snapshot_id, request.purpose)
+        if request.memory:
+            manifest = await self._capturer.capture(*arguments, require_answer=request.require_answer, end=request.end)
+        else:
+            manifest = await self._capturer.capture_disk(*arguments, request.end)
+        run.sandbox.log.add("info", f"Captured for a {request.purpose}")
         if request.purpose == "pause":
-            await self.runs.end(run, "it is paused")
+            await self.runs.end(run, "it is paused", request.end)
             snapshots.upload_later(manifest.id)
         elif request.purpose == "snapshot":
             try:
@@ -141,8 +159,8 @@ class HostAgent:
             except BaseException:
                 await self.delete_snapshot(manifest.id)
                 raise
-        assert manifest.memory is not None
-        self.storage.memory.prepare(manifest.memory.layers, manifest.resources.memory_mb)
+        if manifest.memory:
+            self.storage.memory.prepare(manifest.memory.layers, manifest.resources.memory_mb)
 
     async def delete_snapshot(self, snapshot_id: str) -> None:
         """Repeatable."""

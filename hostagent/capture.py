@@ -19,6 +19,7 @@ from hostagent.sandbox import Sandbox
 from hostagent.snapshots.layers import new_layer
 from hostagent.snapshots.manifest import DiskImage, Layer, Manifest, MemoryImage
 from hostagent.storage import Storage
+from ramet.blame import End
 from ramet.errors import Conflict, GuestUnresponsive, RametError
 from ramet.files import MIB
 from ramet.tasks import log_failure
@@ -28,6 +29,7 @@ log = structlog.get_logger()
 
 ANSWER_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 20
+DISK_SYNC_TIMEOUT_S = 300
 # QEMU yields every page written since the restore. Past this much that is copied for nothing, the VM is moved.
 MAX_STALE_BYTES = 128 * MIB
 PAUSED = "it is paused; connect to it to resume it"
@@ -58,7 +60,9 @@ class Capturer:
     def __init__(self, storage: Storage, launcher: Launcher) -> None:
         self._storage, self._launcher = storage, launcher
 
-    async def capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, *, require_answer: bool) -> Manifest:
+    async def capture(
+        self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, *, require_answer: bool, end: End = End.PAUSED
+    ) -> Manifest:
         """After a pause the VM is left stopped, for the caller to destroy. If this raises there is no snapshot."""
         async with sandbox.exclusive:
             await self._get_ready(sandbox, snapshot_id)
@@ -67,19 +71,24 @@ class Capturer:
                 await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
             await sandbox.machine.vm.prepare_save()
             try:
-                return await self._capture(sandbox, snapshot_id, purpose, require_answer)
+                return await self._capture(sandbox, snapshot_id, purpose, require_answer, end)
             except BaseException:
                 await self._storage.snapshots.delete(snapshot_id)
                 raise
 
-    async def capture_disk(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose) -> Manifest:
-        """Like `capture`, of the files alone. A guest that does not answer is taken as a power cut would leave it."""
+    async def capture_disk(
+        self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, end: End = End.PAUSED
+    ) -> Manifest:
+        """Like `capture`, of the files alone. It needs the guest's answer, as its memory may hold unwritten data."""
         async with sandbox.exclusive:
             machine, storage = sandbox.machine, self._storage
             await self._get_ready(sandbox, snapshot_id)
-            await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
-            frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+            frozen = False
             try:
+                if synced := await _answers(sandbox.guest.sync(), DISK_SYNC_TIMEOUT_S):
+                    frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+                if not synced:
+                    raise GuestUnresponsive("The guest did not write out its files, so they were not captured.")
                 await machine.vm.pause()
                 await machine.seal_disk()
                 disk = DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers))
@@ -87,7 +96,7 @@ class Capturer:
                 storage.snapshots.add(manifest)
                 if purpose == "pause":
                     await storage.snapshots.persist(snapshot_id)
-                    sandbox.disconnect(PAUSED)
+                    sandbox.disconnect(PAUSED, end)
                 else:
                     await machine.vm.resume()
                     await self._wake(sandbox, frozen)
@@ -108,7 +117,9 @@ class Capturer:
         await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
         await sandbox.machine.stage_disk()
 
-    async def _capture(self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool) -> Manifest:
+    async def _capture(
+        self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool, end: End
+    ) -> Manifest:
         machine, storage = sandbox.machine, self._storage
         is_deep = len(storage.squasher.shorten(machine.root.lowers)) < len(machine.root.lowers)
         can_swap = isinstance(machine.vm, SwappableVm)
@@ -140,7 +151,7 @@ class Capturer:
                 manifest = await self._record(sandbox, snapshot_id, state, pages, lender, frozen)
             if purpose == "pause":
                 await storage.snapshots.persist(snapshot_id)
-                sandbox.disconnect(PAUSED)
+                sandbox.disconnect(PAUSED, end)
             elif moves:
                 await self._move(sandbox, manifest)
                 await go_on()

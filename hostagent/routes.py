@@ -3,7 +3,19 @@
 from fastapi import APIRouter
 
 from hostagent.agent import HostAgent
-from ramet.wire import AGENT_PREFIX, BaseTemplate, Capture, Identifier, Report, SetNetwork, SnapshotStatus, Start
+from ramet.blame import End
+from ramet.wire import (
+    AGENT_PREFIX,
+    BaseTemplate,
+    Capture,
+    Identifier,
+    LogLine,
+    Metric,
+    Report,
+    SetNetwork,
+    SnapshotStatus,
+    Start,
+)
 
 
 def routes(agent: HostAgent) -> APIRouter:
@@ -22,8 +34,16 @@ def routes(agent: HostAgent) -> APIRouter:
         await agent.set_network(sandbox_id, request)
 
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
-    async def stop(sandbox_id: Identifier, epoch: int) -> None:
-        await agent.runs.kill(sandbox_id, epoch)
+    async def stop(sandbox_id: Identifier, epoch: int, end: End = End.KILLED) -> None:
+        await agent.runs.kill(sandbox_id, epoch, end)
+
+    @router.get("/sandboxes/{sandbox_id}/logs")
+    async def logs(sandbox_id: Identifier) -> list[LogLine]:
+        return agent.runs.history(sandbox_id).log.lines()
+
+    @router.get("/sandboxes/{sandbox_id}/metrics")
+    async def metrics(sandbox_id: Identifier) -> list[Metric]:
+        return list(agent.runs.history(sandbox_id).metrics)
 
     @router.get("/snapshots/{snapshot_id}")
     async def snapshot_status(snapshot_id: Identifier) -> SnapshotStatus:

@@ -7,10 +7,12 @@ import structlog
 
 from hostagent.admission import Admission
 from hostagent.consoles import ConsoleLogs
+from hostagent.history import History
 from hostagent.launcher import Launcher
 from hostagent.records import RunRecord, RunRecords
 from hostagent.sandbox import Sandbox
 from hostagent.storage import Storage
+from ramet.blame import Blame, End
 from ramet.errors import Busy, SandboxGone, SetupError, StaleEpoch, explain
 from ramet.tasks import Background, Lease, log_failure
 from ramet.wire import Ended
@@ -18,6 +20,7 @@ from ramet.wire import Ended
 log = structlog.get_logger()
 
 REMEMBERED_ENDS = 1024
+REMEMBERED_HISTORIES = 256
 QUOTA_INTERVAL_S = 1
 REJOIN_PATIENCE_S = 10
 # The SDK's own words for this, which programs match on.
@@ -50,6 +53,8 @@ class Runs:
         self._storage, self._consoles, self._records = storage, consoles, records
         self.running: dict[str, Run] = {}
         self.ended: dict[str, Ended] = {}
+        self._histories: dict[str, History] = {}
+        """Of sandboxes that were paused or ended lately."""
         self._background = Background()
         self._background.repeat("checking disk quotas", QUOTA_INTERVAL_S, self._enforce_quotas)
 
@@ -57,16 +62,21 @@ class Runs:
         run = self.running.get(sandbox_id)
         if run is None:
             ended = self.ended.get(sandbox_id)
-            raise SandboxGone(ended.reason if ended else "it is not running")
+            raise SandboxGone(ended.reason, ended.end) if ended else SandboxGone("it is not running")
         if epoch not in (None, run.epoch):
             raise StaleEpoch(f"This host holds sandbox {sandbox_id} at epoch {run.epoch}, not {epoch}.")
         return run
+
+    def history(self, sandbox_id: str) -> History:
+        run = self.running.get(sandbox_id)
+        return run.sandbox.history if run else self._histories.get(sandbox_id) or History()
 
     def hold(self, run: Run) -> None:
         """Take charge of a run whose record has been written."""
         sandbox = run.sandbox
         self.running[sandbox.id] = run
         self.ended.pop(sandbox.id, None)
+        sandbox.history = self._histories.pop(sandbox.id, sandbox.history)
         sandbox.machine.on_change = lambda: self.write_record(run)
         sandbox.on_death = lambda: self._died(run)
         if sandbox.gone:
@@ -84,7 +94,7 @@ class Runs:
                 machine = await launcher.adopt(record.machine, record.network)
             except SandboxGone as gone:
                 ended.append(record)
-                self._note_end(record.id, record.epoch, str(gone))
+                self._note_end(record.id, record.epoch, gone)
                 continue
             except Exception as error:
                 # Going on would reclaim a VM that may be in perfect health.
@@ -101,25 +111,25 @@ class Runs:
             log.info("adopted running sandboxes", count=len(rejoining))
         return ended
 
-    async def kill(self, sandbox_id: str, epoch: int) -> None:
+    async def kill(self, sandbox_id: str, epoch: int, end: End = End.KILLED) -> None:
         """End the sandbox's run if it is of this epoch or an earlier one. Repeatable."""
         run = self.running.get(sandbox_id)
         if run and run.epoch <= epoch:
-            await self.end(run, KILLED)
+            await self.end(run, KILLED, end)
         elif run is None and sandbox_id in self.ended:
-            self.ended[sandbox_id] = Ended(epoch=epoch, reason=KILLED)
+            self.ended[sandbox_id] = Ended(epoch=epoch, reason=KILLED, end=end)
 
     async def _enforce_quotas(self) -> None:
         for run in list(self.running.values()):
             if excess := run.sandbox.machine.root.disk.over_quota():
-                run.sandbox.die(SandboxGone(excess))
+                run.sandbox.die(SandboxGone(excess, End.OVER_QUOTA))
 
     def _died(self, run: Run) -> None:
         console = self._consoles.keep(run.sandbox.id, run.sandbox.machine.vm.process.console)
         log.warning("a sandbox died", sandbox=run.sandbox.id, reason=str(run.sandbox.gone), console=str(console))
-        self._background.start("clearing up after a sandbox", self.end(run, "it died"))
+        self._background.start("clearing up after a sandbox", self.end(run, "it died", End.UNKNOWN))
 
-    async def end(self, run: Run, reason: str) -> None:
+    async def end(self, run: Run, reason: str, end: End) -> None:
         """Repeatable. It does not fail: a pause that did would be undone, with its VM already gone."""
         sandbox = run.sandbox
         if self._records and self.running.get(sandbox.id) is run:
@@ -127,22 +137,27 @@ class Runs:
             self._records.remove(sandbox.id)
         with run.admitted:
             try:
-                await sandbox.stop(reason)
+                await sandbox.stop(reason, end)
             except Exception as error:
                 log_failure("clearing up after a sandbox", error, sandbox=sandbox.id)
         if self.running.get(sandbox.id) is run:
             del self.running[sandbox.id]
-            self._note_end(sandbox.id, run.epoch, str(sandbox.gone))
+            gone = sandbox.gone or SandboxGone(reason, end)
+            self._note_end(sandbox.id, run.epoch, gone)
+            sandbox.log.add("info" if gone.blame == Blame.WORKLOAD else "error", f"Stopped: {gone.tagged}")
+            self._histories[sandbox.id] = sandbox.history
+            if len(self._histories) > REMEMBERED_HISTORIES:
+                del self._histories[next(iter(self._histories))]
         await self._storage.collected()
 
-    def _note_end(self, sandbox_id: str, epoch: int, reason: str) -> None:
-        self.ended[sandbox_id] = Ended(epoch=epoch, reason=reason)
+    def _note_end(self, sandbox_id: str, epoch: int, gone: SandboxGone) -> None:
+        self.ended[sandbox_id] = Ended(epoch=epoch, reason=str(gone), end=gone.end)
         if len(self.ended) > REMEMBERED_ENDS:
             del self.ended[next(iter(self.ended))]
 
     async def _part_with(self, run: Run) -> None:
         if self._records is None:
-            await self.end(run, "Ramet was stopped")
+            await self.end(run, "Ramet was stopped", End.HOST_LOST)
             return
         async with run.sandbox.exclusive:
             run.sandbox.on_death = None

@@ -6,8 +6,10 @@ from copy import copy
 
 from hostagent.guest import startup
 from hostagent.guest.client import Guest
+from hostagent.history import History, Log
 from hostagent.machine import Machine
 from hostagent.snapshots.manifest import Manifest, Workload
+from ramet.blame import End
 from ramet.errors import RametError, SandboxGone
 from ramet.network_policy import NetworkPolicy
 
@@ -25,6 +27,11 @@ class Sandbox:
         """Held for a capture and for the end."""
         self.gone: SandboxGone | None = None
         self.on_death: Callable[[], None] | None = None
+        self.history = History()
+
+    @property
+    def log(self) -> Log:
+        return self.history.log
 
     async def finish_boot(self) -> None:
         self.machine.vm.on_stall = self.guest.cancel_all
@@ -47,13 +54,13 @@ class Sandbox:
 
     def die(self, cause: RametError) -> None:
         if self.gone is None:
-            self.disconnect(str(cause))
+            self.disconnect(str(cause), cause.end if isinstance(cause, SandboxGone) else End.UNKNOWN)
             if self.on_death:
                 self.on_death()
 
-    def disconnect(self, reason: str) -> None:
+    def disconnect(self, reason: str, end: End) -> None:
         """End every request, with a clause that says why. The first reason stands."""
-        self.gone = self.gone or SandboxGone(reason)
+        self.gone = self.gone or SandboxGone(reason, end)
         self.guest.close(self.gone)
 
     def check_running(self) -> None:
@@ -61,8 +68,8 @@ class Sandbox:
         if problem:
             raise copy(problem)
 
-    async def stop(self, reason: str) -> None:
+    async def stop(self, reason: str, end: End = End.UNKNOWN) -> None:
         """Repeatable."""
-        self.disconnect(reason)
+        self.disconnect(reason, end)
         async with self.exclusive:
             await self.machine.destroy()

@@ -17,6 +17,8 @@ class End(StrEnum):
     KILLED = "sandbox_killed"
     TIMED_OUT = "sandbox_timed_out"
     PAUSED = "sandbox_paused"
+    SET_ASIDE = "sandbox_set_aside"
+    """Paused by Ramet, for reasons of its own."""
     EXPIRED = "sandbox_expired"
     OVER_QUOTA = "sandbox_over_quota"
     NOT_STARTED = "sandbox_not_started"
@@ -27,7 +29,7 @@ class End(StrEnum):
 
     @property
     def blame(self) -> Blame:
-        if self in (End.NOT_STARTED, End.VM_LOST, End.HOST_LOST):
+        if self in (End.SET_ASIDE, End.NOT_STARTED, End.VM_LOST, End.HOST_LOST):
             return Blame.PLATFORM
         return Blame.UNKNOWN if self in (End.GUEST_STOPPED, End.UNKNOWN) else Blame.WORKLOAD
 

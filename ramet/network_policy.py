@@ -52,6 +52,8 @@ class NetworkPolicy(BaseModel):
     """Addresses, ranges, domains, `*.domain` and `*`."""
     deny_out: tuple[str, ...] = ()
     """Addresses and ranges."""
+    dns_servers: tuple[str, ...] | None = None
+    """Allowed along with any domain. None is Ramet's own resolver alone, and an empty list turns that off too."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -71,13 +73,16 @@ class NetworkPolicy(BaseModel):
                     f"invalid allowed address {entry[:100]!r}: allowOut takes addresses, ranges, domains and *.domain, "
                     "with no scheme, port or path"
                 )
+        for entry in self.dns_servers or ():
+            if not _is_address(entry) or set(entry) & set(":/"):
+                raise ValueError(f"invalid DNS server {entry[:100]!r}: dnsServers takes IPv4 addresses")
         if self.domains and self.allow_internet_access is not False and ALL_TRAFFIC not in self.deny_out:
             raise ValueError(f"domains in allowOut restrict nothing unless denyOut has ALL_TRAFFIC ({ALL_TRAFFIC})")
         return self
 
     @property
     def allowed(self) -> list[IPv4Network]:
-        return _ipv4_networks(self.allow_out)
+        return _ipv4_networks(self.allow_out + ((self.dns_servers or ()) if self.domains else ()))
 
     @property
     def denied(self) -> list[IPv4Network]:
@@ -93,10 +98,11 @@ class Verdicts:
 
     def __init__(self, policy: NetworkPolicy) -> None:
         self.allowed, self.denied, self.domains = policy.allowed, policy.denied, policy.domains
+        self._has_dns_servers = policy.dns_servers != ()
 
     @property
     def permits_dns(self) -> bool:
-        return bool(self.domains) or self.permits_address(_E2B_RESOLVER)
+        return (bool(self.domains) and self._has_dns_servers) or self.permits_address(_E2B_RESOLVER)
 
     def permits_address(self, address: IPv4Address) -> bool:
         return any(address in net for net in self.allowed) or not any(address in net for net in self.denied)

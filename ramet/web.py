@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ramet.errors import Busy, InvalidRequest, NotFound, RametError, explain
+from ramet.errors import Busy, InvalidRequest, NotFound, OverLimit, RametError, explain
 from ramet.tasks import log_failure
 from ramet.wire import Failure
 
@@ -41,9 +41,10 @@ def invalid(problems: list[ErrorDetails]) -> InvalidRequest:
 class _Guard:
     """Bounds request bodies, and answers whatever a route raises."""
 
-    def __init__(self, app: ASGIApp, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, max_body_bytes: int, setting: str) -> None:
         self._app = app
         self._max_body_bytes = max_body_bytes
+        self._refusal = f"The request body is over {max_body_bytes} bytes{f' ({setting})' if setting else ''}."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         received = 0
@@ -53,7 +54,7 @@ class _Guard:
             message = await receive()
             received += len(message.get("body", b""))
             if received > self._max_body_bytes:
-                raise HTTPException(413, f"The request body is over {self._max_body_bytes} bytes.")
+                raise HTTPException(413, self._refusal)
             return message
 
         try:
@@ -67,9 +68,9 @@ class _Guard:
             await error_response(error)(scope, receive, send)
 
 
-def new_app(title: str, max_body_bytes: int) -> FastAPI:
+def new_app(title: str, max_body_bytes: int, setting: str = "") -> FastAPI:
     app = FastAPI(title=title, docs_url=None, redoc_url=None, redirect_slashes=False)
-    app.add_middleware(_Guard, max_body_bytes=max_body_bytes)
+    app.add_middleware(_Guard, max_body_bytes=max_body_bytes, setting=setting)
 
     @app.exception_handler(RequestValidationError)
     async def on_invalid(_: Request, error: RequestValidationError) -> JSONResponse:
@@ -80,6 +81,8 @@ def new_app(title: str, max_body_bytes: int) -> FastAPI:
         if error.status_code in (404, 405):
             message = f"Ramet has no route {request.method} {request.url.path}."
             return error_response(NotFound(message), error.status_code)
-        return error_response(InvalidRequest(error.detail), error.status_code)
+        return error_response(
+            (OverLimit if error.status_code == 413 else InvalidRequest)(error.detail), error.status_code
+        )
 
     return app

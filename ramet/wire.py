@@ -16,6 +16,7 @@ Envs = dict[
     Annotated[str, StringConstraints(pattern=r"^[^=\x00]+$")], Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 ]
 Purpose = Literal["fork", "pause", "snapshot"]
+Level = Literal["debug", "info", "warn", "error"]
 
 
 class Message(BaseModel):
@@ -37,6 +38,8 @@ class Start(Message):
     """Added to those that the snapshot holds."""
     from_disk: bool = False
     """Boot the snapshot's disk, and leave its memory unused."""
+    resumes: bool = False
+    """The snapshot is this sandbox's own pause. If that has no memory, its boot is not worth keeping for others."""
     network: NetworkPolicy | None = None
     """In place of the policy that the snapshot holds."""
 
@@ -53,6 +56,8 @@ class Capture(Message):
     """A fork's snapshot lives in the agent's memory, a pause's on the host's disk, and the rest in the blob store."""
     require_answer: bool = False
     memory: bool = True
+    end: End = End.PAUSED
+    """What requests to the sandbox are told after a pause."""
 
 
 class Ended(Message):
@@ -73,6 +78,26 @@ class Report(Message):
     """Sandboxes that ended lately without being told to."""
     busy: list[str] = []
     """Sandboxes with a start or a capture under way."""
+
+
+class LogLine(Message):
+    at: int
+    """Microseconds since the Unix epoch."""
+    level: Level
+    message: str
+
+
+class Metric(Message):
+    """Sizes are in bytes."""
+
+    at: int
+    cpu_count: int
+    cpu_used_pct: float
+    memory_used: int
+    memory_total: int
+    memory_cache: int
+    disk_used: int
+    disk_total: int
 
 
 class SnapshotStatus(Message):

@@ -4,22 +4,25 @@ from fastapi import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from controlplane.api import routes, templates
+from controlplane.api import history, routes, templates
 from controlplane.auth import Keys
+from controlplane.limits import RequestRate
 from controlplane.plane import Plane
 from controlplane.templates.service import Templates
 from ramet.web import new_app
 
-MAX_BODY_BYTES = 1 << 20
-
 
 def create_api(plane: Plane, domain: str) -> ASGIApp:
     keys, catalogue = Keys(plane.database), Templates(plane)
+    rate = RequestRate(plane.settings.max_requests_per_s)
 
     async def authenticate(request: Request) -> str:
-        return await keys.team_of(request.headers.get("x-api-key"))
+        team_id = await keys.team_of(request.headers.get("x-api-key"))
+        rate.count(team_id)
+        return team_id
 
-    api = new_app("Ramet", MAX_BODY_BYTES)
+    api = new_app("Ramet", plane.settings.max_request_kb * 1024, "RAMET_MAX_REQUEST_KB")
+    api.include_router(history.routes(plane, authenticate))  # First, or /sandboxes/metrics would name a sandbox.
     api.include_router(routes.routes(plane, catalogue, authenticate, domain))
     api.include_router(templates.routes(plane, catalogue, authenticate))
     uploads = templates.upload_app(plane, catalogue)

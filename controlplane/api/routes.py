@@ -2,32 +2,34 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import JSONResponse
 from pydantic import AwareDatetime
 
+from controlplane import limits
 from controlplane.api import requests, views
 from controlplane.api.common import Authenticate, Limit, NextToken, paged
 from controlplane.db import catalogue, sandboxes
 from controlplane.db.pages import Paging
-from controlplane.lifecycle import Lifecycle, NewSandbox
+from controlplane.lifecycle import Lifecycle
 from controlplane.names import Reference
 from controlplane.plane import Plane
 from controlplane.states import State
 from controlplane.templates.service import Templates
-from ramet.errors import HostUnreachable, InvalidRequest, RametError, Unsupported
+from ramet.errors import Conflict, HostUnreachable, InvalidRequest, NotFound, RametError, SandboxGone, Unsupported
 from ramet.web import failure
 
 MAX_METADATA_FILTERS = 100
+UNPAGED_LIMIT = 10_000
+
+IdempotencyKey = Annotated[str | None, Header(pattern=r"^[a-z0-9-]{1,255}$")]
 
 _NOT_BUILT = {
-    "/sandboxes/{sandbox_id}/metrics": "sandbox metrics (get_metrics)",
-    "/sandboxes/{sandbox_id}/logs": "sandbox logs",
-    "/sandboxes/{sandbox_id}/paused-retention": "paused retention (set_paused_retention)",
     "/volumes{rest:path}": "volumes",
     "/volumecontent{rest:path}": "volumes",
     "/secrets{rest:path}": "secrets",
@@ -58,27 +60,45 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
     # Older SDKs use these two routes without /v2.
     @router.post("/sandboxes", status_code=201)
     @router.post("/v2/sandboxes", status_code=201)
-    async def create(team: Team, body: requests.Create, request: Request) -> JSONResponse:
-        if "idempotency-key" in request.headers:
-            raise Unsupported.feature("idempotency keys (Idempotency-Key)")
-        wanted = NewSandbox(
-            template=body.template_id,
-            timeout_s=body.timeout,
-            metadata=body.metadata,
-            envs=body.env_vars,
-            cpu_count=body.cpu_count,
-            memory_mb=body.memory_mb,
-            from_disk=requests.BOOT_KEY in body.metadata,
-            network=body.network.policy(body.allow_internet_access),
-        )
-        return JSONResponse(views.connection(await lifecycle.create(team, wanted), domain), 201)
+    async def create(team: Team, body: requests.Create, idempotency_key: IdempotencyKey = None) -> JSONResponse:
+        wanted = body.wanted(idempotency_key)
+        limits.check(plane.settings, "max_metadata", "The number of metadata pairs", len(wanted.metadata))
+        limits.check(plane.settings, "max_cpu_count", "cpuCount", wanted.cpu_count)
+        limits.check(plane.settings, "max_disk_mb", "The disk's size in MiB", wanted.disk_mb)
+        try:
+            row = await lifecycle.create(team, wanted)
+        except NotFound as missing:
+            if isinstance(missing, SandboxGone):
+                raise
+            template = await templates.on_first_use(team, wanted.template)
+            row = await lifecycle.create(team, replace(wanted, template=template))
+        return JSONResponse(views.connection(row, domain), 201)
 
     @router.post("/sandboxes/{sandbox_id}/connect")
     @router.post("/v2/sandboxes/{sandbox_id}/connect")
     async def connect(team: Team, sandbox_id: str, body: requests.Connect | None = None) -> JSONResponse:
         body = body or requests.Connect()
-        row, resumed = await lifecycle.connect(team, sandbox_id, body.timeout, reboot=not body.memory)
+        limits.check(plane.settings, "max_cpu_count", "cpuCount", body.cpu_count)
+        row, resumed = await lifecycle.connect(
+            team, sandbox_id, body.timeout, reboot=not body.memory, cpu_count=body.cpu_count, memory_mb=body.memory_mb
+        )
         return JSONResponse(views.connection(row, domain), 201 if resumed else 200)
+
+    @router.post("/sandboxes/{sandbox_id}/resume", status_code=201)
+    async def resume(team: Team, sandbox_id: str, body: requests.Resume | None = None) -> JSONResponse:
+        if (response := await connect(team, sandbox_id, body)).status_code != 201:
+            raise Conflict(f"Sandbox {sandbox_id} is running already.")
+        return response
+
+    @router.post("/sandboxes/{sandbox_id}/refreshes", status_code=204)
+    async def refresh(team: Team, sandbox_id: str, body: requests.Refresh | None = None) -> None:
+        await lifecycle.set_timeout(team, sandbox_id, (body or requests.Refresh()).duration, only_longer=True)
+
+    @router.get("/sandboxes")
+    async def list_running(team: Team, metadata: str = "") -> JSONResponse:
+        wanted = sandboxes.Filter(["running"], _metadata_filter(metadata))
+        page = await plane.database.run(sandboxes.page, team, wanted, Paging(UNPAGED_LIMIT, None))
+        return paged(page, views.listed)
 
     @router.get("/v2/sandboxes")
     async def list_sandboxes(
@@ -104,6 +124,8 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
         row = await lifecycle.get(team, sandbox_id)
         detail = views.detail(row, domain)
         if row.state == State.PAUSED and row.snapshot_id:
+            has_memory = await plane.database.run(sandboxes.paused_with_memory, row)
+            detail |= {"pauseMode": "full" if has_memory else "filesystem", "rametPause": row.end.value}
             with suppress(HostUnreachable):  # The database knows all the rest.
                 if status := await plane.host.snapshot_status(row.snapshot_id):
                     detail["rametStorage"] = "durable" if status.durable else "local"
@@ -123,11 +145,17 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
 
     @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
     async def pause(team: Team, sandbox_id: str, body: requests.Pause | None = None) -> None:
-        await lifecycle.pause(team, sandbox_id, require_answer=bool(body and body.require_healthy_guest))
+        body = body or requests.Pause()
+        await lifecycle.pause(team, sandbox_id, memory=body.memory, require_answer=body.require_healthy_guest)
+
+    @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
+    async def set_retention(team: Team, sandbox_id: str, body: requests.SetRetention) -> None:
+        await lifecycle.set_retention(team, sandbox_id, body.paused_retention_seconds)
 
     @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
     async def fork(team: Team, sandbox_id: str, body: requests.Fork | None = None) -> JSONResponse:
         body = body or requests.Fork()
+        limits.check(plane.settings, "max_fork_count", "The fork's count", body.count)
         results = [
             {"error": failure(child).model_dump()}
             if isinstance(child, RametError)
@@ -138,9 +166,9 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
 
     @router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
     async def create_snapshot(team: Team, sandbox_id: str, body: requests.Snapshot | None = None) -> JSONResponse:
-        return JSONResponse(
-            views.snapshot(await lifecycle.snapshot(team, sandbox_id, body.name if body else None)), 201
-        )
+        body = body or requests.Snapshot()
+        tagged = await lifecycle.snapshot(team, sandbox_id, body.name, memory=body.memory)
+        return JSONResponse(views.snapshot(tagged), 201)
 
     @router.get("/snapshots")
     async def list_snapshots(

@@ -6,17 +6,15 @@ from typing import Any
 from controlplane.db.catalogue import Tagged
 from controlplane.db.sandboxes import SandboxRow
 from controlplane.states import SHOWN_AS
-from ramet.network_policy import NetworkPolicy
 
 Json = dict[str, Any]
 
-# The SDK gates its calls on this. At an older version it would tell users to rebuild their template, where we can
-# name the feature that is missing.
+# The SDK gates its calls on this.
 ENVD_VERSION = "0.6.4"
 UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
-def _time(microseconds: int) -> str:
+def timestamp(microseconds: int) -> str:
     return f"{UNIX_EPOCH + timedelta(microseconds=microseconds):%Y-%m-%dT%H:%M:%S.%fZ}"
 
 
@@ -32,35 +30,47 @@ def _identity(row: SandboxRow) -> Json:
 
 def connection(row: SandboxRow, domain: str) -> Json:
     # Without a domain the SDK would send sandbox traffic, token included, to E2B's cloud.
-    return _identity(row) | {"domain": domain, "envdAccessToken": row.access_token}
+    tokens = {"envdAccessToken": row.access_token, "trafficAccessToken": row.traffic_token}
+    return _identity(row) | {"domain": domain} | {name: token for name, token in tokens.items() if token}
 
 
 def listed(row: SandboxRow) -> Json:
     return _identity(row) | {
         "state": SHOWN_AS[row.state],
-        "startedAt": _time(row.started_at),
-        "endAt": _time(row.ends_at),
+        "startedAt": timestamp(row.started_at),
+        "endAt": timestamp(row.ends_at),
         "cpuCount": row.cpu_count,
         "memoryMB": row.memory_mb,
         "diskSizeMB": row.disk_mb,
         "metadata": row.metadata,
-        "pausedRetentionSeconds": None,
-        "expiresAt": None,
+        "pausedRetentionSeconds": row.options.retention_s,
+        "expiresAt": row.expires_at and timestamp(row.expires_at),
     }
 
 
-def _network(policy: NetworkPolicy) -> Json:
-    lists = {
-        name: list(entries)
-        for name, entries in (("allowOut", policy.allow_out), ("denyOut", policy.deny_out))
-        if entries
+def _network(row: SandboxRow) -> Json:
+    policy, options = row.network, row.options
+    given = {
+        "allowOut": policy.allow_out,
+        "denyOut": policy.deny_out,
+        "maskRequestHost": options.mask_host,
+        "httpsPorts": options.https_ports,
     }
-    return {"allowInternetAccess": policy.allow_internet_access} | ({"network": lists} if lists else {})
+    return (
+        {"allowPublicTraffic": options.public_traffic, "exposeLocalhostPorts": options.expose_localhost}
+        | {name: value for name, value in given.items() if value}
+        | ({} if policy.dns_servers is None else {"dnsServers": policy.dns_servers})
+    )
 
 
 def detail(row: SandboxRow, domain: str) -> Json:
-    lifecycle = {"lifecycle": {"autoResume": False, "onTimeout": "kill"}}
-    return listed(row) | connection(row, domain) | _network(row.network) | lifecycle
+    on_timeout = "pause" if row.options.pause_on_timeout else "kill"
+    settings = {
+        "allowInternetAccess": row.network.allow_internet_access,
+        "network": _network(row),
+        "lifecycle": {"autoResume": row.options.resume_on_traffic, "onTimeout": on_timeout},
+    }
+    return listed(row) | connection(row, domain) | settings
 
 
 def snapshot(tagged: Tagged) -> Json:

@@ -8,9 +8,10 @@ from sqlalchemy import Connection, Row, Select, bindparam, delete, exists, inser
 
 from controlplane.db.database import now
 from controlplane.db.pages import Page, Paging, fetch_page
-from controlplane.db.schema import sandbox_labels, sandboxes
+from controlplane.db.schema import sandbox_labels, sandboxes, snapshots
 from controlplane.options import Options
 from controlplane.states import NEXT, SHOWN_AS, State
+from ramet.blame import End
 from ramet.network_policy import NetworkPolicy
 from ramet.wire import Resources
 
@@ -20,6 +21,7 @@ _BY_ID = select(sandboxes).where(sandboxes.c.id == bindparam("id"))
 _IN_STATES = select(sandboxes).where(sandboxes.c.state.in_(bindparam("states", expanding=True)))
 _RUNNING = select(sandboxes).where(sandboxes.c.state == State.RUNNING)
 _OVERDUE = _RUNNING.where(sandboxes.c.ends_at <= bindparam("now"))
+_EXPIRED = select(sandboxes).where(sandboxes.c.expires_at <= bindparam("now"), sandboxes.c.state == State.PAUSED)
 _UNCONFIRMED = _RUNNING.where(sandboxes.c.network_unconfirmed.is_(True))
 _COMPARED = ("id", "state", "epoch")
 _SET_IF_SAME = (
@@ -59,10 +61,15 @@ class SandboxRow:
     traffic_token: str | None = None
     """Only for a sandbox whose ports are not public."""
     end_code: str | None = None
+    """Why it is paused or has ended: one of `End`."""
     expires_at: int | None = None
     """When a paused sandbox is deleted."""
     idempotency_key: str | None = None
     request_digest: str | None = None
+
+    @property
+    def end(self) -> End:
+        return End(self.end_code or End.UNKNOWN)
 
     @property
     def resources(self) -> Resources:
@@ -109,6 +116,15 @@ def get(db: Connection, sandbox_id: str) -> SandboxRow | None:
     return next(iter(_fetch(db, _BY_ID, id=sandbox_id)), None)
 
 
+def by_idempotency_key(db: Connection, team_id: str, key: str) -> SandboxRow | None:
+    query = select(sandboxes).where(sandboxes.c.team_id == team_id, sandboxes.c.idempotency_key == key)
+    return next(iter(_fetch(db, query)), None)
+
+
+def paused_with_memory(db: Connection, row: SandboxRow) -> bool:
+    return bool(db.scalar(select(snapshots.c.has_memory).where(snapshots.c.id == row.snapshot_id)))
+
+
 def _compare_and_set(db: Connection, row: SandboxRow, values: Mapping[str, object]) -> SandboxRow | None:
     seen = {f"seen_{name}": getattr(row, name) for name in _COMPARED}
     changed = db.execute(_SET_IF_SAME, {**seen, **values}).first()
@@ -122,17 +138,19 @@ def move(db: Connection, row: SandboxRow, to: State, /, **values: object) -> San
     return _compare_and_set(db, row, {"state": to, "epoch": row.epoch + (to == State.RESUMING), **values})
 
 
-def end(db: Connection, row: SandboxRow, reason: str) -> SandboxRow | None:
-    return move(db, row, State.ENDED, end_reason=reason, ends_at=now(), snapshot_id=None, next_snapshot_id=None)
+def end(db: Connection, row: SandboxRow, reason: str, code: End) -> SandboxRow | None:
+    cleared = dict.fromkeys(("snapshot_id", "next_snapshot_id", "expires_at"))
+    return move(db, row, State.ENDED, end_reason=reason, end_code=code, ends_at=now(), **cleared)
 
 
-def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
-    return _compare_and_set(db, row, {"ends_at": ends_at})
+def change(db: Connection, row: SandboxRow, /, **values: object) -> SandboxRow | None:
+    """Like `move`, within a state."""
+    return _compare_and_set(db, row, values)
 
 
 def extend(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
     current = get(db, row.id)
-    return set_end(db, row, max(current.ends_at, ends_at)) if current else None
+    return change(db, row, ends_at=max(current.ends_at, ends_at)) if current else None
 
 
 def propose_network(db: Connection, row: SandboxRow, policy: NetworkPolicy) -> NetworkPolicy | None:
@@ -162,9 +180,16 @@ def in_states(db: Connection, states: Collection[State]) -> list[SandboxRow]:
     return _fetch(db, _IN_STATES, states=list(states))
 
 
-def end_overdue(db: Connection, reason: str) -> list[SandboxRow]:
-    """Returns the rows as they were."""
-    return [row for row in _fetch(db, _OVERDUE, now=now()) if end(db, row, reason)]
+def end_overdue(db: Connection) -> tuple[list[SandboxRow], list[SandboxRow]]:
+    """Returns those that it ended, as they were, and those that are to be paused instead."""
+    ended, to_pause = list[SandboxRow](), list[SandboxRow]()
+    for row in _fetch(db, _OVERDUE, now=now()):
+        if row.options.pause_on_timeout:
+            to_pause.append(row)
+        elif end(db, row, "it reached its timeout", End.TIMED_OUT):
+            ended.append(row)
+    expired = _fetch(db, _EXPIRED, now=now())
+    return ended + [row for row in expired if end(db, row, "its paused retention ran out", End.EXPIRED)], to_pause
 
 
 def forget_ended(db: Connection, before: int) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from hostagent.programs import Argument, find, search_path
+from ramet.blame import End
 from ramet.errors import SandboxGone
 
 KEPT_CONSOLE_BYTES = 64 * 1024
@@ -125,6 +126,11 @@ class VmProcess:
         what = f"{engine} exited with status {status}" if status else "its guest shut down or crashed"
         said = last_words(self.console)
         return ("its VM ended" if status is None else what) + (f" ({said})" if said else "")
+
+    async def gone(self, engine: str) -> SandboxGone:
+        """A guest may be shut down by its workload or crash through its kernel's fault, and both look the same."""
+        reason, status = await self.ending(engine), self.exited.result()
+        return SandboxGone(reason, End.VM_LOST if status else End.UNKNOWN if status is None else End.GUEST_STOPPED)
 
     async def kill(self) -> None:
         """Repeatable."""

@@ -128,7 +128,7 @@ class QemuVm(Vm):
         """Without its monitor a VM is in no known state. Mostly it has just died."""
         await asyncio.wait([self.process.exited], timeout=1)
         await self.process.kill()
-        return SandboxGone(await self.exited())
+        return await self.process.gone("QEMU")
 
     async def _watch_events(self) -> None:
         async for event in self._qmp.events:

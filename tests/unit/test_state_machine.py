@@ -16,9 +16,10 @@ from sqlalchemy import select
 
 from controlplane import lifecycle as lifecycle_module
 from controlplane.base_template import register_base
+from controlplane.creation import NewSandbox
 from controlplane.db import sandboxes, schema
 from controlplane.db.database import SqliteDatabase, migrate
-from controlplane.lifecycle import Lifecycle, NewSandbox
+from controlplane.lifecycle import Lifecycle
 from controlplane.plane import Plane
 from controlplane.policies import resend_unconfirmed
 from controlplane.reconciler import Reconciler
@@ -81,7 +82,7 @@ class ModelHost:
             del self.running[sandbox_id]
         await self._moment()
 
-    async def stop(self, sandbox_id, epoch):
+    async def stop(self, sandbox_id, epoch, end):
         await self._moment()
         if self.running.get(sandbox_id, epoch + 1) <= epoch:
             del self.running[sandbox_id]

@@ -23,6 +23,7 @@ from hostagent.engines.firecracker.releases import Release
 from hostagent.engines.firecracker.requests import Request
 from hostagent.engines.process import VmProcess
 from hostagent.network.ownership import give_tap_to
+from ramet.blame import End
 from ramet.errors import RametError, SandboxGone, SetupError, explain
 from ramet.files import MIB
 from ramet.wire import Resources
@@ -192,7 +193,9 @@ class Jail(Berth):
         """Without its API a VM is in no known state. Mostly it has just died."""
         await asyncio.wait([self.process.exited], timeout=1)
         await self.process.kill()
-        return SandboxGone(await self.ending())
+        if self.cgroup.ran_out_of_memory():
+            return SandboxGone(await self.ending(), End.VM_LOST)
+        return await self.process.gone("Firecracker")
 
     async def close(self) -> None:
         # Once only, since the name may be another jail's afterwards, and to the end whoever is cancelled.

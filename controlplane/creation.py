@@ -1,0 +1,110 @@
+"""The rows of new sandboxes: from a template, or as forks of a parent."""
+
+import secrets
+from dataclasses import dataclass, field, replace
+
+from sqlalchemy import Connection
+
+from controlplane.db import catalogue, sandboxes
+from controlplane.db.database import now
+from controlplane.db.sandboxes import SandboxRow
+from controlplane.options import Options
+from controlplane.states import State
+from ramet.blame import End
+from ramet.errors import Conflict, InvalidRequest
+from ramet.ids import new_id
+from ramet.network_policy import NetworkPolicy
+
+
+class IdempotencyMismatch(Conflict):
+    code = "idempotency_request_mismatch"
+
+
+@dataclass(frozen=True)
+class NewSandbox:
+    template: str
+    timeout_s: int
+    metadata: dict[str, str] = field(default_factory=dict)
+    envs: dict[str, str] = field(default_factory=dict)
+    cpu_count: int | None = None
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    from_disk: bool = False
+    network: NetworkPolicy = field(default_factory=NetworkPolicy)
+    """Also for a sandbox from a snapshot, whatever policy the snapshot's source had."""
+    options: Options = field(default_factory=Options)
+    secure: bool = True
+    idempotency_key: str | None = None
+    request_digest: str | None = None
+
+
+def _token() -> str:
+    return secrets.token_hex(24)
+
+
+def _made_before(db: Connection, team_id: str, wanted: NewSandbox) -> SandboxRow | None:
+    earlier = sandboxes.by_idempotency_key(db, team_id, wanted.idempotency_key) if wanted.idempotency_key else None
+    if earlier is None:
+        return None
+    if earlier.end_code == End.NOT_STARTED:  # Nobody was given that one, so the key is still unspent.
+        sandboxes.change(db, earlier, idempotency_key=None)
+        return None
+    if earlier.request_digest != wanted.request_digest:
+        raise IdempotencyMismatch("This Idempotency-Key was used for a create with other options. Use a new key.")
+    return earlier
+
+
+def add_from_template(db: Connection, sandbox_id: str, team_id: str, wanted: NewSandbox) -> SandboxRow:
+    """If the idempotency key is spent, returns the sandbox that it was spent on."""
+    if earlier := _made_before(db, team_id, wanted):
+        return earlier
+    template = catalogue.resolve(db, team_id, wanted.template)
+    own = (template.cpu_count, template.memory_mb, template.disk_mb)
+    size = (wanted.cpu_count or own[0], wanted.memory_mb or own[1], max(wanted.disk_mb or 0, own[2]))
+    if template.has_memory and not wanted.from_disk and size != own:
+        raise InvalidRequest(
+            f"cpuCount and memoryMB cannot differ from the snapshot's, {own[0]} and {own[1]}, nor its disk from "
+            f'{own[2]} MiB, unless it is booted from its files with metadata={{"ramet.boot": "disk"}}.'
+        )
+    row = SandboxRow(
+        parent_id=None,
+        next_snapshot_id=None,
+        end_reason=None,
+        id=sandbox_id,
+        team_id=team_id,
+        host_id=template.host_id,
+        state=State.STARTING,
+        epoch=1,
+        template_id=template.template_id,
+        template_name=template.name,
+        snapshot_id=template.snapshot_id,
+        cpu_count=size[0],
+        memory_mb=size[1],
+        disk_mb=size[2],
+        access_token=_token() if wanted.secure else "",
+        traffic_token=None if wanted.options.public_traffic else _token(),
+        metadata=wanted.metadata,
+        network=wanted.network,
+        options=wanted.options,
+        idempotency_key=wanted.idempotency_key,
+        request_digest=wanted.request_digest,
+        started_at=now(),
+        ends_at=now(),
+    )
+    sandboxes.add(db, [row])
+    return row
+
+
+def child_of(parent: SandboxRow, snapshot_id: str) -> SandboxRow:
+    return replace(
+        parent,
+        id=new_id(),
+        state=State.STARTING,
+        epoch=1,
+        parent_id=parent.id,
+        snapshot_id=snapshot_id,
+        access_token=parent.access_token and _token(),
+        traffic_token=parent.traffic_token and _token(),
+        idempotency_key=None,
+        request_digest=None,
+    )
