@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
 	ca-certificates
-TEST_PACKAGES = gcc libc6-dev git iproute2 mount openssh-client rsync
+TEST_PACKAGES = gcc libc6-dev git iproute2 mount openssh-client rsync docker-registry busybox-static musl-tools
 # A file's tests share VMs, so they stay on one worker. The testbed's file takes longest, and starts first.
 IN_PARALLEL = -n 2 --dist loadfile --no-loadscope-reorder
 SUITES = tests/testbed/ $(filter-out tests/testbed/,$(sort $(dir $(wildcard tests/*/test_*.py))))
@@ -52,7 +52,7 @@ test-packages:
 	@.venv/bin/pip install -q --disable-pip-version-check -r requirements.lock
 	@touch $@
 
-.venv/installed: .venv/dependencies pyproject.toml images/build_hook.py $(wildcard images/guestd/* images/base/*)
+.venv/installed: .venv/dependencies pyproject.toml images/build_hook.py $(wildcard images/guestd/* images/unpacker/* images/base/*)
 	@echo "Compiling the guest daemon and installing Ramet into .venv"
 	@.venv/bin/pip install -q --disable-pip-version-check --no-deps --no-build-isolation -e .
 	@touch $@

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from hostagent import metrics
 from hostagent.admission import Admission
 from hostagent.builds.service import Builds
 from hostagent.capture import Capturer
@@ -48,6 +49,8 @@ class HostAgent:
         self._pools: dict[str, WarmPool] = {}
         self._background = Background()
         self._background.repeat("trimming caches", TRIM_INTERVAL_S, storage.trim_caches)
+        self.sampler = metrics.Sampler(self.runs)
+        self._background.repeat("sampling metrics", metrics.INTERVAL_S, self.sampler.sample_the_busy)
 
     async def keep_warm(self, template_id: str) -> None:
         """Boot a template at its own size if that was never done, and keep machines ready for it."""

@@ -43,7 +43,7 @@ def routes(agent: HostAgent) -> APIRouter:
 
     @router.get("/sandboxes/{sandbox_id}/metrics")
     async def metrics(sandbox_id: Identifier) -> list[Metric]:
-        return list(agent.runs.history(sandbox_id).metrics)
+        return await agent.sampler.metrics(sandbox_id)
 
     @router.get("/snapshots/{snapshot_id}")
     async def snapshot_status(snapshot_id: Identifier) -> SnapshotStatus:

@@ -12,6 +12,7 @@ class RametError(Exception):
     status: ClassVar[int] = 500
     code = "internal"
     blame = Blame.PLATFORM
+    retry_after_s = 0
 
     @property
     def tagged(self) -> str:

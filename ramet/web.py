@@ -21,7 +21,8 @@ def error_response(error: RametError, status: int | None = None) -> JSONResponse
     # The SDK repeats any request that gets a 429 or a 503, unless told not to. A refusal should be quick.
     retry = "true" if isinstance(error, Busy) else "false"
     body = failure(error, status)
-    return JSONResponse(body.model_dump(), body.code, headers={"Should-Retry": retry})
+    wait = {"Retry-After": str(error.retry_after_s)} if error.retry_after_s else {}
+    return JSONResponse(body.model_dump(), body.code, headers={"Should-Retry": retry} | wait)
 
 
 def invalid(problems: list[ErrorDetails]) -> InvalidRequest:

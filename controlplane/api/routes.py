@@ -7,9 +7,10 @@ from datetime import timedelta
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
-from fastapi import APIRouter, Depends, Header, Query
+from fastapi import APIRouter, Depends, Header, Query, Request
 from fastapi.responses import JSONResponse
 from pydantic import AwareDatetime
+from starlette.requests import ClientDisconnect
 
 from controlplane import limits
 from controlplane.api import requests, views
@@ -60,7 +61,9 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
     # Older SDKs use these two routes without /v2.
     @router.post("/sandboxes", status_code=201)
     @router.post("/v2/sandboxes", status_code=201)
-    async def create(team: Team, body: requests.Create, idempotency_key: IdempotencyKey = None) -> JSONResponse:
+    async def create(
+        team: Team, body: requests.Create, request: Request, idempotency_key: IdempotencyKey = None
+    ) -> JSONResponse:
         wanted = body.wanted(idempotency_key)
         limits.check(plane.settings, "max_metadata", "The number of metadata pairs", len(wanted.metadata))
         limits.check(plane.settings, "max_cpu_count", "cpuCount", wanted.cpu_count)
@@ -71,6 +74,8 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
             if isinstance(missing, SandboxGone):
                 raise
             template = await templates.on_first_use(team, wanted.template)
+            if await request.is_disconnected():  # Nobody would learn of the sandbox.
+                raise ClientDisconnect from None
             row = await lifecycle.create(team, replace(wanted, template=template))
         return JSONResponse(views.connection(row, domain), 201)
 

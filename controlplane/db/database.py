@@ -66,7 +66,7 @@ class SqliteDatabase(Database):
 
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, "sqlite")
-        self._engine = create_engine(URL.create("sqlite", database=str(path)))
+        self._engine = create_engine(URL.create("sqlite", database=str(path)), hide_parameters=True)
         self._connection: Connection | None = None
         # Given up when the disk is full, so that the deletions that would make room can still be recorded.
         self._ballast = path.with_suffix(".ballast")
@@ -76,7 +76,8 @@ class SqliteDatabase(Database):
         @event.listens_for(self._engine, "connect")
         def configure(connection: sqlite3.Connection, _: Any) -> None:
             connection.isolation_level = None  # Left to itself, sqlite3 begins no transaction for reads or for DDL.
-            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON")
+            # A build's row holds a registry's password until the build ends.
+            connection.executescript("PRAGMA journal_mode=WAL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON")
 
     def _transact(self, work: Callable[[Connection], T], synced: bool) -> T:
         try:

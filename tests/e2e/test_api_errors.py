@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from e2b import AuthenticationException, PtySize, Sandbox, SandboxException, Template, Volume
+from e2b import AuthenticationException, Sandbox, SandboxException, Secret, Volume
 
 from tests.e2e.helpers import fork, listed, out
 
@@ -35,8 +35,8 @@ def test_the_agents_own_api_is_out_of_reach(ramet, sandbox):
 
 
 def test_an_unknown_template_is_named(ramet):
-    with pytest.raises(SandboxException, match=r"404: .*'python:3\.12'"):
-        Sandbox.create("python:3.12")
+    with pytest.raises(SandboxException, match=r"404: .*'nowhere'"):
+        Sandbox.create("nowhere")
 
 
 def test_malformed_requests_name_what_is_wrong(ramet, sandbox):
@@ -54,7 +54,7 @@ def test_malformed_requests_name_what_is_wrong(ramet, sandbox):
         ("POST", "/v2/sandboxes", '{"memoryMB": 1048576}', 429, "MiB of memory"),
         ("POST", "/v2/sandboxes", '{"gpuCount": 1}', 400, "gpuCount"),
         ("POST", "/v2/sandboxes", " " * 2_000_000, 413, "over"),
-        *(("POST", f"{here}/fork", f'{{"count": {n}}}', 400, "count") for n in ("0", "21", "1.5", "true")),
+        *(("POST", f"{here}/fork", f'{{"count": {n}}}', 400, "count") for n in ("0", "101", "1.5", "true")),
         ("POST", f"{here}/timeout", '{"timeout": -1}', 400, "timeout"),
         ("POST", "/v2/sandboxes", '{"network": {"denyOut": ["example.com"]}}', 400, "invalid denied CIDR"),
         ("POST", "/v2/sandboxes", '{"network": {"allowOut": ["example.com"]}}', 400, "ALL_TRAFFIC"),
@@ -99,20 +99,12 @@ def test_malformed_sandbox_requests_harm_nothing(ramet, sandbox):
 
 def test_what_is_not_built_is_refused_by_name(sandbox):
     for call, name in [
-        (lambda: Sandbox.create(network={"allow_public_traffic": False}), "allowPublicTraffic"),
-        (lambda: Sandbox.create(network={"dns_servers": ["192.0.2.53"]}), "dnsServers"),
-        (lambda: Sandbox.create(lifecycle={"on_timeout": "pause"}), "autoPause"),
         (lambda: Sandbox.create(volume_mounts={"/data": "data"}), "volumeMounts"),
-        (lambda: Sandbox.create(idempotency_key="once"), "Idempotency-Key"),
-        (lambda: sandbox.pause(mode="filesystem"), "filesystem-only"),
-        (lambda: sandbox.create_snapshot(mode="filesystem"), "filesystem-only"),
-        (lambda: sandbox.connect(on_resume={"action": "reboot", "memory_mb": 1024}), "memoryMB"),
-        (sandbox.get_metrics, "get_metrics"),
+        (lambda: Sandbox.create(mcp={"duckduckgo": {}}), "MCP gateway"),
+        (lambda: Sandbox.create(iam={"tokens": {"a": Secret.iam_token(audience="a", token_type="JWT-SVID")}}), "IAM"),
         (lambda: sandbox.update_network({"egress_proxy": {"address": "192.0.2.1:1080"}}), "egressProxy"),
-        (lambda: sandbox.pty.create(PtySize(rows=24, cols=80)), "pty"),
-        (lambda: sandbox.files.watch_dir("/tmp"), "watch_dir"),
-        (lambda: sandbox.files.write("x", "x", metadata={"a": "b"}), "file metadata"),
-        (lambda: Template.build(Template().from_base_image(), "mine"), "templates"),
+        (lambda: sandbox.update_network({"rules": {"a.test": [{"transform": {"headers": {"a": "b"}}}]}}), "rules"),
+        (lambda: Secret.create("name", "value"), "secrets"),
         (lambda: Volume.create("data"), "volumes"),
     ]:
         with pytest.raises(Exception, match=f"does not support .*{name}"):

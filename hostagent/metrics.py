@@ -1,0 +1,77 @@
+"""Samples sandboxes' use of CPU, memory and disk. An idle guest is woken for it only when somebody asks."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from hostagent.runs import Runs
+from hostagent.sandbox import Sandbox
+from ramet.errors import RametError
+from ramet.wire import Metric
+
+INTERVAL_S = 5
+FRESH_US = 1_000_000
+ANSWER_TIMEOUT_S = 3
+IDLE_CORES = 0.03
+
+
+@dataclass
+class _Counters:
+    host_cpu_s: float | None = None
+    guest_ticks: tuple[int, int] | None = None
+    """Busy, and in all."""
+
+
+def _host_cpu_s(pid: int) -> float:
+    with suppress(OSError):  # It has just ended.
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return 0
+
+
+class Sampler:
+    def __init__(self, runs: Runs) -> None:
+        self._runs = runs
+        self._counters = WeakKeyDictionary[Sandbox, _Counters]()
+
+    def _was_busy(self, sandbox: Sandbox) -> bool:
+        counters = self._counters.setdefault(sandbox, _Counters())
+        before, counters.host_cpu_s = counters.host_cpu_s, _host_cpu_s(sandbox.machine.vm.pid)
+        return before is not None and counters.host_cpu_s - before > IDLE_CORES * INTERVAL_S
+
+    async def sample_the_busy(self) -> None:
+        busy = [run.sandbox for run in self._runs.running.values() if self._was_busy(run.sandbox)]
+        await asyncio.gather(*map(self._sample, busy))
+
+    async def metrics(self, sandbox_id: str) -> list[Metric]:
+        """Those of a running sandbox end with a fresh one, if its guest answers."""
+        kept = self._runs.history(sandbox_id).metrics
+        run = self._runs.running.get(sandbox_id)
+        if run and not (kept and time.time_ns() // 1000 - kept[-1].at < FRESH_US):
+            await self._sample(run.sandbox)
+        return list(kept)
+
+    async def _sample(self, sandbox: Sandbox) -> None:
+        try:
+            async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                now = await sandbox.guest.metrics()
+        except (TimeoutError, RametError):
+            return
+        counters = self._counters.setdefault(sandbox, _Counters())
+        (busy, total), counters.guest_ticks = counters.guest_ticks or (0, 0), (now.cpu_busy, now.cpu_total)
+        share = (now.cpu_busy - busy) / (now.cpu_total - total) if now.cpu_total > total else 0
+        metric = Metric(
+            at=time.time_ns() // 1000,
+            cpu_count=sandbox.machine.resources.cpu_count,
+            cpu_used_pct=round(100 * min(max(share, 0), 1), 2),
+            memory_used=now.memory_used,
+            memory_total=now.memory_total,
+            memory_cache=now.memory_cache,
+            disk_used=now.disk_used,
+            disk_total=now.disk_total,
+        )
+        sandbox.history.metrics.append(metric)
