@@ -11,6 +11,7 @@ os.environ.update(
     dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), "http://127.0.0.1:9"),
     E2B_DOMAIN="localhost:9",
     AWS_EC2_METADATA_DISABLED="true",
+    RAMET_REGISTRIES="127.0.0.1:9",
 )
 
 # The same examples on every run. `--hypothesis-profile=explore` tries new ones, and more of them.
