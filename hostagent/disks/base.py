@@ -76,4 +76,7 @@ class Disks(ABC):
 
     @abstractmethod
     async def squash(self, layers: Sequence[Path], keep: int, merged: Path, size_mb: int) -> None:
-        """Make one layer that, on top of the first `keep` of `layers`, reads as all of them do. `keep` is 0 or 1."""
+        """Make one layer that, on top of the first `keep` of `layers`, reads as all of them do.
+
+        Those first layers are not read, and need have no files.
+        """

@@ -13,6 +13,7 @@ from typing import Any
 from hostagent.disks.base import Disk, Disks, StoredLayer
 from hostagent.programs import run
 from ramet.errors import RametError
+from ramet.files import partial_name
 from ramet.ids import new_id
 from ramet.tasks import SingleFlight
 
@@ -122,8 +123,13 @@ class Qcow2Disks(Disks):
         if keep == 0:
             await run("qemu-img", "convert", "-O", "qcow2", f"json:{json.dumps(_chain(layers))}", merged)
             return
-        # Moving an empty layer from the top of the chain onto its bottom fills it with all that lies between.
-        await self.create_empty(merged, size_mb)
-        on_top = f"json:{json.dumps(_chain([*layers, merged]))}"
-        await run("qemu-img", "rebase", "-q", "-b", layers[0], "-F", "qcow2", on_top)
-        await run("qemu-img", "rebase", "-q", "-u", "-f", "qcow2", "-b", "", merged)
+        # A commit copies all that a chain holds into its bottom, here an empty layer. It opens the top for writing, so
+        # that is an empty layer too.
+        top = partial_name(merged)
+        try:
+            await self.create_empty(merged, size_mb)
+            await self.create_empty(top, size_mb)
+            chain = f"json:{json.dumps(_chain([merged, *layers[keep:], top]))}"
+            await run("qemu-img", "commit", "-q", "-d", "-b", merged, chain)
+        finally:
+            top.unlink(missing_ok=True)
