@@ -1,11 +1,10 @@
 """The messages of the host agent's API for builds. All its routes are under BUILD_PREFIX.
 
-PUT    /jobs/{id}                  Build -> 204, at once. Repeatable.
+PUT    /jobs/{id}                  Build -> 204, at once. Repeatable, and a repeat may take away `background`.
 GET    /jobs/{id}?offset=N&wait=S  -> BuildStatus, after up to S seconds if there is no news. 404 if the agent forgot.
 DELETE /jobs/{id}                  -> 204. Cancels it if it runs, and forgets it. Repeatable.
 GET    /uploads/{team}/{key}       -> 204 if it is there, else 404
 PUT    /uploads/{team}/{key}       a tar, gzipped or not, streamed -> 204
-POST   /resolve                    Image -> Resolved
 """
 
 from typing import Annotated, Literal
@@ -38,6 +37,10 @@ class RegistryUnavailable(RametError):
     blame = Blame.PLATFORM
 
 
+class RegistryRateLimited(RegistryUnavailable):
+    code = "registry_rate_limited"
+
+
 class Login(Message):
     username: str
     password: str
@@ -48,11 +51,6 @@ class Image(Message):
     reference: str
     """As `docker pull` takes it, or ARCHIVE_SCHEME and the key of one of the team's uploads."""
     login: Login | None = None
-
-
-class Resolved(Message):
-    pinned: str
-    """The reference with the digest that it has now."""
 
 
 class Step(Message):
