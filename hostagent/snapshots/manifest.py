@@ -45,6 +45,18 @@ class Layer(Record):
     """Known once the layer is in the blob store."""
     lender: Identifier | None = None
     """The layer from which this one's blob borrows pages."""
+    shared: bool = False
+    """Of a container image, whose other users share it. It is never squashed."""
+
+
+class Startup(Record):
+    """What a template runs at each boot. It keeps the user, directory and variables of the build that set it."""
+
+    start_command: str
+    ready_command: str
+    envs: dict[str, str]
+    user: str
+    workdir: str
 
 
 class Workload(Record):
@@ -58,6 +70,9 @@ class Workload(Record):
     """Run once after a template boots, so that what it reads is in the memory that all its sandboxes share."""
     rehearsal: tuple[str, ...] = ()
     """A harmless command that a VM in the warm pool runs ahead, so that its first real one finds the way prepared."""
+    startup: Startup | None = None
+    lists_hostname: bool = False
+    """The host name is kept in /etc/hosts, as the image may have no other way to resolve it."""
 
     @property
     def environment(self) -> dict[str, str]:
@@ -84,6 +99,8 @@ class Manifest(Record):
     id: Identifier
     parent: Identifier | None = None
     """For lineage only. A manifest names every layer it needs, so it outlives its parent."""
+    built: bool = False
+    """It is the result of a build, and not a capture of a sandbox."""
     resources: Resources
     workload: Workload = Workload()
     network: NetworkPolicy = NetworkPolicy()

@@ -5,8 +5,11 @@ host, and `upload` puts it in the blob store. Each time the manifest goes last, 
 """
 
 import asyncio
+import bisect
 import io
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -34,11 +37,21 @@ class _Entry:
     writing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
+async def _write(work: Callable[[], object]) -> None:
+    """A thread cannot be cancelled. It is waited for, lest it write a manifest after that has been deleted."""
+    writing = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        await asyncio.shield(writing)
+    finally:
+        await asyncio.wait([writing])
+
+
 class Snapshots:
     def __init__(self, directory: Path, store: BlobStore, layers: Layers) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         self._directory, self._store, self._layers = directory, store, layers
         self._entries: dict[str, _Entry] = {}
+        self._names: list[str] = []  # The keys of `_entries`, sorted.
         self._unreadable: dict[str, str] = {}
         self._background = Background()
 
@@ -47,7 +60,8 @@ class Snapshots:
         for abandoned in self._directory.glob(f"*{PARTIAL_SUFFIX}"):
             abandoned.unlink()
         stored = set(self._store.names(KIND))
-        for name in sorted(stored | {path.name for path in self._directory.iterdir()}):
+        local = {path.name for path in self._directory.iterdir()}
+        for name in sorted(stored | local):
             try:
                 manifest = Manifest.decode(name, self._read(name, name in stored))
             except CorruptData as error:
@@ -55,13 +69,14 @@ class Snapshots:
                 self._unreadable[name] = str(error)
                 continue
             self._entries[name] = _Entry(manifest, self._layers.keep(manifest.layers), True, name in stored)
-            if name in stored:
-                (self._directory / name).unlink(missing_ok=True)
+            self._names.append(name)
+            if name in stored and name in local:
+                (self._directory / name).unlink()
         if self._unreadable:
             self._layers.keep_everything()
         else:
             self._layers.sweep()
-        for name in self._entries:
+        for name in sorted(local - stored):
             self.upload_later(name)
 
     def _read(self, name: str, stored: bool) -> bytes:
@@ -86,11 +101,17 @@ class Snapshots:
         return self._entry(snapshot_id).durable
 
     def starting_with(self, prefix: str) -> list[Manifest]:
-        return [entry.manifest for name, entry in self._entries.items() if name.startswith(prefix)]
+        first, end = (bisect.bisect_left(self._names, bound) for bound in (prefix, prefix + "\x7f"))
+        return [self._entries[name].manifest for name in self._names[first:end]]
+
+    def containing(self, part: str) -> list[str]:
+        """Looks at every name."""
+        return [name for name in self._names if part in name]
 
     def add(self, manifest: Manifest) -> None:
         assert manifest.id not in self._entries
         self._entries[manifest.id] = _Entry(manifest, self._layers.keep(manifest.layers))
+        bisect.insort(self._names, manifest.id)
 
     async def persist(self, snapshot_id: str) -> None:
         entry = self._entry(snapshot_id)
@@ -98,7 +119,7 @@ class Snapshots:
             if not self._entry(snapshot_id).persisted:
                 await self._layers.sync(entry.manifest.layers)
                 manifest = entry.manifest.with_layers(self._layers.with_digest)
-                await asyncio.to_thread(write_durably, self._directory / snapshot_id, manifest.encode())
+                await _write(partial(write_durably, self._directory / snapshot_id, manifest.encode()))
                 entry.persisted = True
 
     async def upload(self, snapshot_id: str) -> None:
@@ -110,7 +131,7 @@ class Snapshots:
         async with entry.writing:
             if not self._entry(snapshot_id).durable:
                 manifest = entry.manifest.with_layers(self._layers.with_digest)
-                await asyncio.to_thread(pack, self._store, f"{KIND}/{snapshot_id}", io.BytesIO(manifest.encode()))
+                await _write(partial(pack, self._store, f"{KIND}/{snapshot_id}", io.BytesIO(manifest.encode())))
                 (self._directory / snapshot_id).unlink()
                 entry.manifest, entry.durable = manifest, True
 
@@ -138,7 +159,7 @@ class Snapshots:
                 # The manifest goes first: a crash after this leaves only layers that nothing refers to.
                 if entry.persisted or (self._directory / snapshot_id).exists():
                     await asyncio.to_thread(self._erase, snapshot_id)
-                del self._entries[snapshot_id]
+                del self._entries[snapshot_id], self._names[bisect.bisect_left(self._names, snapshot_id)]
                 entry.lease.release()
 
     def _erase(self, snapshot_id: str) -> None:

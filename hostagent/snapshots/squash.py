@@ -1,7 +1,7 @@
 """Keeps chains short, by merging all but their bottom layer in the background.
 
 A layer always sits on the same content, so a merged layer can stand in for its chain in every later snapshot. The
-bottom layer stays as it is, since every sandbox of a template shares it.
+bottom layer stays as it is, since every sandbox of a template shares it, and so do the layers of an image.
 """
 
 import asyncio
@@ -19,6 +19,15 @@ from ramet.tasks import Background, Lease
 Chain = tuple[Layer, ...]
 
 
+def _kept(chain: Chain) -> int:
+    """How many layers at the bottom stay as they are. Shared layers are never above others."""
+    return max(1, sum(layer.shared for layer in chain))
+
+
+def _depth(chain: Chain) -> int:
+    return len(chain) - _kept(chain) + 1
+
+
 class Squasher:
     def __init__(self, layers: Layers, disks: Disks, memory: MemoryFiles, max_depth: int) -> None:
         self._layers, self._disks, self._memory, self._max_depth = layers, disks, memory, max_depth
@@ -33,14 +42,15 @@ class Squasher:
 
     def shorten(self, chain: Chain) -> Chain:
         """The same content in as few layers as are ready. Take a lease on them before the next `await`."""
-        for depth in range(len(chain) - 1, 1, -1):
+        kept = _kept(chain)
+        for depth in range(len(chain) - 1, kept, -1):
             if chain[depth].id in self._merged:
-                return (chain[0], self._merged[chain[depth].id][0], *chain[depth + 1 :])
+                return (*chain[:kept], self._merged[chain[depth].id][0], *chain[depth + 1 :])
         return chain
 
     async def catch_up(self, chain: Chain) -> None:
         """Hold up captures that come faster than their chain can be merged."""
-        if len(self.shorten(chain)) >= 2 * self._max_depth:
+        if _depth(self.shorten(chain)) >= 2 * self._max_depth:
             jobs = [self._jobs[layer.id] for layer in chain if layer.id in self._jobs]
             with suppress(ValueError):  # There is none.
                 await asyncio.wait(jobs)
@@ -49,7 +59,7 @@ class Squasher:
         resources = manifest.resources
 
         async def merge_disk(chain: Chain, paths: list[Path], merged: Path) -> None:
-            await self._disks.squash(paths, 1, merged, resources.disk_mb)
+            await self._disks.squash(paths, _kept(chain), merged, resources.disk_mb)
 
         async def merge_memory(chain: Chain, paths: list[Path], merged: Path) -> None:
             size_mb = resources.memory_mb
@@ -61,15 +71,16 @@ class Squasher:
             self._consider("memory", manifest.memory.layers, merge_memory)
 
     def _consider(self, kind: str, chain: Chain, merge: Callable[[Chain, list[Path], Path], Awaitable[None]]) -> None:
-        if len(self.shorten(chain)) < self._max_depth or any(layer.id in self._jobs for layer in chain):
+        if _depth(self.shorten(chain)) < self._max_depth or any(layer.id in self._jobs for layer in chain):
             return
         top, merged = chain[-1].id, new_layer(kind)
         inputs, output = self._layers.pin(chain), self._layers.pin([merged])
+        on_demand = self._disks.loads_on_demand
 
         async def job() -> None:
             with inputs, output:
                 try:
-                    await self._layers.fetch(chain)
+                    await self._layers.fetch(layer for layer in chain if not (layer.shared and on_demand))
                     await merge(chain, [self._layers.path(layer) for layer in chain], self._layers.path(merged))
                     self._merged[top] = (merged, self._layers.keep([merged]))
                 finally:
