@@ -75,7 +75,11 @@ class HostAgent:
         self._starting.add(sandbox_id)
         try:
             with self.storage.layers.keep(manifest.layers):
-                run = await self._bring_up(sandbox_id, manifest, request, admitted)
+                boots = request.from_disk if manifest.memory else request.resumes  # A template's boot is ready made.
+                if manifest.memory is None and not boots:
+                    manifest = await self.templates.get(manifest, request.resources)
+                with self._launcher.quiet.rush():
+                    run = await self._bring_up(sandbox_id, manifest, request, admitted, boots)
         except BaseException:
             admitted.release()
             await self.storage.collected()
@@ -85,15 +89,12 @@ class HostAgent:
         self.runs.hold(run)
         run.sandbox.log.add("info", "Resumed" if request.resumes else "Started")
 
-    async def _bring_up(self, sandbox_id: str, manifest: Manifest, request: Start, admitted: Lease) -> Run:
+    async def _bring_up(self, sandbox_id: str, manifest: Manifest, request: Start, admitted: Lease, boots: bool) -> Run:
         policy = manifest.network if request.network is None else request.network
         workload = manifest.workload.model_copy(update={"envs": manifest.workload.envs | request.envs})
-        boots = request.from_disk if manifest.memory else request.resumes  # A template's boot is ready made.
         if boots:
             machine = await self._launcher.boot(manifest, request.resources)
         else:
-            if manifest.memory is None:
-                manifest = await self.templates.get(manifest, request.resources)
             pool = self._pools.get(manifest.id)
             machine = (await pool.take() if pool else None) or await self._launcher.restore(manifest)
         sandbox = Sandbox(sandbox_id, machine, manifest.id, workload)

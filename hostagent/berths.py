@@ -7,16 +7,13 @@ from hostagent.engines.base import Berth, Engine
 from hostagent.network.base import Network, Slot
 from ramet.tasks import Background, Quiet
 
-# A refill at once would compete with the launch that caused it.
-QUIET_S = 0.4
-
 
 class Berths:
-    def __init__(self, engine: Engine, network: Network, size: int) -> None:
+    def __init__(self, engine: Engine, network: Network, size: int, quiet: Quiet) -> None:
         self._engine, self._network = engine, network
         self._size = size if engine.prepares else 0
         self._ready = deque[tuple[Slot, Berth | None]]()
-        self._quiet = Quiet(QUIET_S)
+        self._quiet = quiet
         self._background = Background()
         self._filling: asyncio.Task[None] | None = None
 
@@ -32,7 +29,6 @@ class Berths:
 
     async def take(self) -> tuple[Slot, Berth | None]:
         """The caller releases the slot, and hands the berth to a launch before it next awaits."""
-        self._quiet.disturb()
         if self._size and (self._filling is None or self._filling.done()):
             self._filling = self._background.start("preparing jails", self.fill())
         return self._ready.popleft() if self._ready else (await self._network.acquire(), None)

@@ -13,14 +13,19 @@ from hostagent.snapshots.manifest import HostClass, Manifest
 from hostagent.storage import Storage
 from ramet.errors import IncompatibleHost, SandboxGone
 from ramet.network_policy import NetworkPolicy
+from ramet.tasks import Quiet
 from ramet.wire import Resources
+
+QUIET_S = 0.4
 
 
 class Launcher:
     def __init__(self, engine: Engine, network: Network, storage: Storage, boot_files: BootFiles, spares: int) -> None:
         self._engine, self._storage, self._boot_files = engine, storage, boot_files
         self.network = network
-        self.berths = Berths(engine, network, spares)
+        self.quiet = network.quiet = Quiet(QUIET_S)
+        """Pools are refilled only then, or they would compete with a start and with the sandbox's first command."""
+        self.berths = Berths(engine, network, spares, self.quiet)
         self.host_class = HostClass(
             architecture=platform.machine(),
             cpu_model=host.cpu_model(),

@@ -6,10 +6,7 @@ from hostagent.guest import startup
 from hostagent.launcher import Launcher
 from hostagent.machine import Machine
 from hostagent.snapshots.manifest import Manifest
-from ramet.tasks import Background, Quiet
-
-# A refill at once would compete with the first command of the sandbox that caused it.
-QUIET_S = 0.4
+from ramet.tasks import Background
 
 
 class WarmPool:
@@ -17,13 +14,12 @@ class WarmPool:
         self._launcher, self._size = launcher, size
         self.manifest = manifest
         self._ready: list[Machine] = []
-        self._quiet = Quiet(QUIET_S)
         self._background = Background()
         self._filling: asyncio.Task[None] | None = None
 
     async def fill(self) -> None:
         while len(self._ready) < self._size:
-            await self._quiet.wait()
+            await self._launcher.quiet.wait()
             machine = await self._launcher.restore(self.manifest)
             try:
                 await startup.rehearse(machine.vm, self.manifest.workload)
@@ -34,7 +30,6 @@ class WarmPool:
 
     async def take(self) -> Machine | None:
         """A paused machine, if there is one."""
-        self._quiet.disturb()
         if self._filling is None or self._filling.done():
             self._filling = self._background.start("filling the warm pool", self.fill())
         while self._ready:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import structlog
@@ -11,6 +12,8 @@ from ramet.errors import RametError, explain
 
 log = structlog.get_logger()
 T = TypeVar("T")
+
+LONGEST_WAIT_S = 3
 
 
 def log_failure(what: str, error: BaseException, **context: object) -> None:
@@ -78,14 +81,29 @@ class Quiet:
     """Lets work that can wait do so, until nothing urgent has happened for a while."""
 
     def __init__(self, interval_s: float) -> None:
-        self._interval_s, self._quiet_at = interval_s, 0.0
+        self._interval_s, self._quiet_at, self._rushes = interval_s, 0.0, 0
 
-    def disturb(self) -> None:
-        self._quiet_at = time.monotonic() + self._interval_s
+    @property
+    def reigns(self) -> bool:
+        return not self._rushes and time.monotonic() >= self._quiet_at
+
+    def disturb(self, at_least_s: float = 0) -> None:
+        self._quiet_at = max(self._quiet_at, time.monotonic() + max(self._interval_s, at_least_s))
+
+    @contextmanager
+    def rush(self) -> Iterator[None]:
+        """Urgent work. On a host where it was slow, what follows it is slow too, so the wait is as long again."""
+        began = time.monotonic()
+        self._rushes += 1
+        try:
+            yield
+        finally:
+            self._rushes -= 1
+            self.disturb(min(time.monotonic() - began, LONGEST_WAIT_S))
 
     async def wait(self) -> None:
-        while (wait_s := self._quiet_at - time.monotonic()) > 0:
-            await asyncio.sleep(wait_s)
+        while not self.reigns:
+            await asyncio.sleep(self._interval_s if self._rushes else self._quiet_at - time.monotonic())
 
 
 class SingleFlight(Generic[T]):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ramet.network_policy import NetworkPolicy
+from ramet.tasks import Quiet
 
 # Every guest has the same addresses, and so has its gateway. A snapshot holds them, in the guest's routes and its
 # ARP cache, so they can never change.
@@ -42,6 +43,8 @@ class Network(ABC):
 
     If not, everything that the network made vanishes with the process that opened it, even after SIGKILL.
     """
+    quiet = Quiet(0)
+    """Its user may put its own here, to hold back work on spare slots."""
 
     @property
     @abstractmethod

@@ -179,7 +179,7 @@ class PooledNetwork(Network):
 
     async def _keep_pool_full(self) -> None:
         while True:
-            if self._demand.is_set():
+            if self._demand.is_set() or not self.quiet.reigns:
                 self._demand.clear()
                 await asyncio.sleep(QUIET_PERIOD_S)
                 # Steady demand never leaves a quiet period, and must not leave the pool empty for good.

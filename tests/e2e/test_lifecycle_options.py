@@ -25,9 +25,9 @@ def test_a_timeout_pauses_a_sandbox_and_its_forks_if_they_are_to_be_kept(ramet):
         sandbox.set_timeout(0)
         eventually(lambda: sandbox.get_info().state == SandboxState.PAUSED, "the pause")  # noqa: B023
         info = sandbox.get_info()
-        assert (info.lifecycle["on_timeout"], info.paused_retention) == ("pause", 7200)
-        assert timedelta(hours=1) < info.expires_at - datetime.now(UTC) <= timedelta(hours=2)
-        assert (count(sandbox.connect()), sandbox.get_info().expires_at) == (2, None)
+        assert (info.lifecycle["on_timeout"], info.lifecycle["paused_retention"]) == ("pause", 7200)
+        assert timedelta(hours=1) < info.paused_expires_at - datetime.now(UTC) <= timedelta(hours=2)
+        assert (count(sandbox.connect()), sandbox.get_info().paused_expires_at) == (2, None)
 
 
 def test_a_pause_is_deleted_when_its_retention_runs_out(ramet):
@@ -35,7 +35,7 @@ def test_a_pause_is_deleted_when_its_retention_runs_out(ramet):
     sandbox = Sandbox.create(lifecycle={"paused_retention": 3600})
     sandbox.pause()
     sandbox.set_paused_retention(None)
-    assert sandbox.get_info().expires_at is None
+    assert sandbox.get_info().paused_expires_at is None
     ramet.http("PUT", f"/sandboxes/{sandbox.sandbox_id}/paused-retention", json={"pausedRetentionSeconds": 1})
     eventually(lambda: not listed(), "the sandbox to be deleted")
     with pytest.raises(SandboxNotFoundException):

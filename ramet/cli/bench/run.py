@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterator
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -17,6 +18,7 @@ from ramet.cli.up import prepare
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.progress import step
+from ramet.tasks import LONGEST_WAIT_S
 
 
 class _Session:
@@ -35,6 +37,11 @@ class _Session:
                 self._service.settle()
                 yield
 
+    def _add_start(self, measure: str, seconds: float) -> None:
+        """Ramet puts off refilling its pools for as long as a start took, which no baseline may be made to pay for."""
+        self._results.add(measure, seconds)
+        time.sleep(min(seconds, LONGEST_WAIT_S))
+
     def creates(self) -> None:
         bare, add = self._baseline, self._results.add
         for _ in self._rounds("Creates", self._many):
@@ -43,13 +50,13 @@ class _Session:
                 self._service.settle()
             add("bare_restore_ahead_ms", bare.run(bare.restore_started_ahead(self.template)))
             self._service.settle()
-            add("create_ms", measures.create())
+            self._add_start("create_ms", measures.create())
 
     def creates_with_empty_pool(self) -> None:
         for _ in self._rounds("Creates with an empty pool", self._many):
             self._results.add("bare_restore_ms", self._baseline.run(self._baseline.restore(self.template, 1)))
             self._service.settle()
-            self._results.add("create_empty_pool_ms", measures.create())
+            self._add_start("create_empty_pool_ms", measures.create())
 
     def cold_boots(self) -> None:
         for _ in self._rounds("Cold boots", self._few):
@@ -59,7 +66,7 @@ class _Session:
         for _ in self._rounds("Pauses and resumes", max(1, self._many // 2)):
             pause_s, resume_s = measures.pause_and_resume(self._service)
             self._results.add("pause_ms", pause_s)
-            self._results.add("resume_ms", resume_s)
+            self._add_start("resume_ms", resume_s)
 
     def forks(self) -> None:
         bare, home = self._baseline, self._service.home
@@ -71,7 +78,7 @@ class _Session:
                 for _ in self._rounds("Forks", self._few):
                     self._results.add("bare_16_restores_ms", bare.run(bare.restore(manifest, measures.CHILDREN)))
                     self._service.settle()
-                    self._results.add("fork_16_ms", measures.fork(parent))
+                    self._add_start("fork_16_ms", measures.fork(parent))
 
     def memory_of_children(self) -> None:
         with measures.new_parent() as parent:
