@@ -22,12 +22,13 @@ from ramet.wire import (
 )
 
 
-def _error_of(response: httpx.Response) -> errors.RametError:
+def error_in(status: int, body: bytes) -> errors.RametError:
+    """The error that an answer of the agent holds."""
     try:
-        failure = Failure.model_validate_json(response.content)
+        failure = Failure.model_validate_json(body)
     except ValidationError:
         return errors.HostUnreachable(
-            f"The host agent's port answered {response.status_code}, and not as an agent would. Check RAMET_AGENT_PORT."
+            f"The host agent's port answered {status}, and not as an agent would. Check RAMET_AGENT_PORT."
         )
     if failure.error_code == errors.Unauthenticated.code:  # Passed on, it would blame the user's API key.
         return errors.HostUnreachable(
@@ -55,7 +56,7 @@ class Host:
     async def call(self, method: str, path: str, message: Message | None = None) -> bytes:
         response = await self._client.request(method, path, content=message.model_dump_json() if message else None)
         if response.is_error:
-            raise _error_of(response)
+            raise error_in(response.status_code, response.content)
         return response.content
 
     async def start(self, sandbox_id: str, request: Start) -> None:

@@ -9,7 +9,7 @@ import math
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import h11
 from starlette.types import Receive, Scope, Send
@@ -23,6 +23,8 @@ RECONNECT_INTERVAL_S = 0.05
 IDLE_S = 300
 MAX_IDLE_CONNECTIONS = 128
 READ_BYTES = 256 * 1024
+UNASKED_BYTES = 64 * 1024
+"""Past this, no more of a body is read until the agent asks for it. So a caller can keep what a refusal would lose."""
 # These describe one hop. Transfer-Encoding stays in a request, where it tells h11 how to frame the body.
 _REQUEST_HOP = frozenset({b"connection", b"keep-alive", b"upgrade", b"expect", b"te", b"host"})
 _RESPONSE_HOP = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"date", b"server"})
@@ -35,6 +37,8 @@ class _Connection:
     http: h11.Connection
     idle_since: float = 0
     client_left: bool = False
+    heard: asyncio.Event = field(default_factory=asyncio.Event)
+    """Whether the agent has said anything to this request, if only "100 Continue"."""
 
     def write(self, *events: h11.Event) -> None:
         self.writer.write(b"".join(self.http.send(event) or b"" for event in events))
@@ -42,19 +46,29 @@ class _Connection:
     async def read(self) -> object:
         while (event := self.http.next_event()) is h11.NEED_DATA:
             self.http.receive_data(await self.reader.read(READ_BYTES))
+        self.heard.set()
         return event
 
     def close(self) -> None:
         self.writer.transport.abort()
 
 
+def _may_be_long(header: tuple[bytes, bytes]) -> bool:
+    name, value = header
+    return name == b"transfer-encoding" or (name == b"content-length" and int(value) > UNASKED_BYTES)
+
+
 async def _send_body(connection: _Connection, receive: Receive) -> None:
     """Then wait for the client to hang up, and do the same to the agent."""
+    sent = 0
     with suppress(OSError):  # The agent went away, which whoever reads the response finds too.
         while (message := await receive())["type"] == "http.request":
             data = [h11.Data(message["body"])] if message.get("body") else []
             connection.write(*data, *([] if message.get("more_body") else [h11.EndOfMessage()]))
             await connection.writer.drain()
+            sent += len(message.get("body", b""))
+            if sent > UNASKED_BYTES and message.get("more_body"):
+                await connection.heard.wait()
         connection.client_left = True
         connection.close()
 
@@ -83,6 +97,7 @@ class RemoteAgent:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request(scope)
         connection = await self._connect()
+        connection.heard.clear()
         connection.write(request)
         sending = asyncio.create_task(_send_body(connection, receive))
         try:
@@ -102,6 +117,8 @@ class RemoteAgent:
         # Some callers put the query into raw_path as well.
         target = scope["raw_path"].partition(b"?")[0] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
         headers = [(b"host", b"agent"), *(header for header in scope["headers"] if header[0] not in _REQUEST_HOP)]
+        if any(map(_may_be_long, headers)):
+            headers.append((b"expect", b"100-continue"))
         try:
             return h11.Request(method=scope["method"], target=target, headers=headers)
         except h11.LocalProtocolError:

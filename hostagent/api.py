@@ -1,33 +1,81 @@
 """The agent's HTTP API: the control plane's calls, and the sandbox traffic that its gateway passes on."""
 
 import hmac
+from copy import copy
 
-from starlette.datastructures import Headers
+from pydantic import ValidationError
+from starlette.datastructures import Headers, QueryParams
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostagent.agent import HostAgent
 from hostagent.builds import api as builds_api
 from hostagent.envd.app import SandboxProtocol
+from hostagent.ports import tunnel
 from hostagent.routes import routes
+from hostagent.sandbox import Sandbox
 from ramet.build_wire import BUILD_PREFIX
-from ramet.errors import Unauthenticated
-from ramet.web import error_response, new_app
+from ramet.errors import RametError, SandboxGone, Unauthenticated
+from ramet.signatures import signed_by
+from ramet.traffic_wire import ABSENT_HEADER, TUNNEL_PREFIX
+from ramet.web import error_response, invalid, new_app
 from ramet.wire import AGENT_TOKEN_HEADER, SANDBOX_ID_HEADER
 
 MAX_BODY_BYTES = 16 << 20
 
 
+async def _running(agent: HostAgent, sandbox_id: str, *, outwait_pause: bool = True) -> Sandbox:
+    """A request that a pause would swallow waits here untouched, so that the gateway can repeat it after a resume."""
+    if outwait_pause:
+        await agent.wait_for_pause(sandbox_id)
+    sandbox = agent.runs.find(sandbox_id).sandbox
+    if sandbox.gone:
+        raise copy(sandbox.gone)
+    return sandbox
+
+
+def _signer(agent: HostAgent, scope: Scope) -> str | None:
+    query, runs = QueryParams(scope["query_string"]), agent.runs.running.items()
+    return next((name for name, run in runs if signed_by(run.access_token, scope["method"], query)), None)
+
+
+async def _tunnel(agent: HostAgent, scope: Scope, receive: Receive, send: Send) -> None:
+    sandbox_id, _, port = scope["path"].removeprefix(TUNNEL_PREFIX).partition("/")
+    try:
+        dial = tunnel.Dial.model_validate({**QueryParams(scope["query_string"]), "port": port})
+        await tunnel.carry(await _running(agent, sandbox_id), dial, receive, send)
+    except ValidationError as error:
+        await error_response(invalid(error.errors()))(scope, receive, send)
+    except RametError as error:
+        await error_response(error)(scope, receive, send)
+
+
 def create_app(agent: HostAgent, token: str) -> ASGIApp:
     calls = new_app("Ramet host agent", MAX_BODY_BYTES)
     calls.include_router(routes(agent))
-    builds, sandbox_traffic = builds_api.create_app(agent.builds), SandboxProtocol(agent)
+    builds, protocol = builds_api.create_app(agent.builds), SandboxProtocol(agent)
+
+    async def to_sandbox(sandbox_id: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if sandbox_id is not None:
+                await _running(agent, sandbox_id, outwait_pause=scope["path"].lstrip("/") != "health")
+        except SandboxGone as gone:
+            response = error_response(gone, 502)
+            response.headers[ABSENT_HEADER] = "true"
+            await response(scope, receive, send)
+        else:
+            await protocol(scope, receive, send)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         if not hmac.compare_digest(headers.get(AGENT_TOKEN_HEADER, "").encode(), token.encode()):
             await error_response(Unauthenticated("The agent token is missing or wrong."))(scope, receive, send)
-        elif SANDBOX_ID_HEADER in headers or scope["path"] == "/files":
-            await sandbox_traffic(scope, receive, send)
+        # These two come first, since all that a client sends through the gateway has one of the two marks.
+        elif SANDBOX_ID_HEADER in headers:
+            await to_sandbox(headers[SANDBOX_ID_HEADER], scope, receive, send)
+        elif scope["path"] == "/files":
+            await to_sandbox(_signer(agent, scope), scope, receive, send)
+        elif scope["path"].startswith(TUNNEL_PREFIX):
+            await _tunnel(agent, scope, receive, send)
         else:
             await (builds if scope["path"].startswith(BUILD_PREFIX) else calls)(scope, receive, send)
 

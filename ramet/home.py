@@ -10,6 +10,10 @@ from ramet.errors import SetupError
 from ramet.files import partial_name, write_durably
 from ramet.ids import new_api_key
 
+URL_VARIABLES = ("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL")
+"""Each overrides what an SDK would derive from E2B_DOMAIN."""
+_BY_DOMAIN = "https://api."
+
 
 def _make(settings: Settings) -> None:
     try:
@@ -54,14 +58,19 @@ def api_key(settings: Settings) -> str:
     return key
 
 
-def url_of(bind: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bind, bind)
+def url_of(settings: Settings, port: int) -> str:
+    """Where clients find the API of a Ramet that listens on `port`."""
+    if domain := settings.domain:
+        # Behind a proxy, the port that Ramet listens on says nothing of the one that clients use.
+        domain += f":{port}" if settings.tls_cert_file and ":" not in domain else ""
+        return _BY_DOMAIN + domain.removesuffix(":443")
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.bind, settings.bind)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def domain_of(url: str) -> str:
-    """Names under `localhost` never leave the machine, whichever URL the SDK builds from them."""
-    return f"localhost:{url.rpartition(':')[2]}"
+    """Failing a real one: names under `localhost` never leave the machine, whichever URL the SDK builds from them."""
+    return url.removeprefix(_BY_DOMAIN) if url.startswith(_BY_DOMAIN) else f"localhost:{url.rpartition(':')[2]}"
 
 
 def _recorded_url(settings: Settings) -> str | None:
@@ -74,9 +83,14 @@ def record_url(settings: Settings, url: str) -> None:
         write_durably(settings.home / "url", f"{url}\n".encode())
 
 
+def api_url(settings: Settings) -> str:
+    return _recorded_url(settings) or url_of(settings, settings.port)
+
+
 def client_environment(settings: Settings) -> dict[str, str]:
-    """Every variable from which an E2B SDK takes an address, so that none is left at its default."""
-    key = api_key(settings)
-    url = _recorded_url(settings) or url_of(settings.bind, settings.port)
-    urls = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
+    """What an E2B SDK needs so that none of its addresses is left at its default."""
+    key, url = api_key(settings), api_url(settings)
+    if url.startswith(_BY_DOMAIN):
+        return {"E2B_API_KEY": key, "E2B_DOMAIN": domain_of(url)}
+    urls = dict.fromkeys(URL_VARIABLES, url)
     return {"E2B_API_KEY": key, **urls, "E2B_DOMAIN": domain_of(url), "E2B_DEBUG": "false"}

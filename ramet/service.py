@@ -1,17 +1,23 @@
 """What every long-running process of Ramet does: listen, serve HTTP, tell systemd, and stop on a signal."""
 
 import asyncio
+import logging
 import os
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from ramet.config import Settings
 from ramet.errors import SetupError
+from ramet.heads import with_bounded_heads
+from ramet.upgrades import Upgrade
 
 # The SDK reuses idle connections for 300 s, and does not retry a request that meets one as it closes.
 KEEP_ALIVE_S = 640
@@ -21,6 +27,7 @@ BACKLOG = 4096
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 AGENT_ADDRESS = "127.0.0.1"
 MIN_TOKEN_LENGTH = 32
+PROBE_IDLE_PEER_S = 120
 
 
 def agent_token(settings: Settings) -> str:
@@ -50,6 +57,9 @@ def bind(address: str, port: int, cure: str) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     # Connections inherit it. Without it, a command's second frame waits 40 ms for the first one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A quiet stream whose client has vanished would otherwise be held for as long as its sandbox lives.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_IDLE_PEER_S)
     try:
         listener.bind((address, port))
     except OSError as error:
@@ -83,25 +93,52 @@ class _Server(uvicorn.Server):
         yield
 
 
+@dataclass(frozen=True)
+class Front:
+    """What the service that clients reach has beyond the others."""
+
+    tls: ssl.SSLContext | None
+    trusted_proxies: tuple[str, ...]
+    max_header_kb: int
+
+    def options(self) -> dict[str, Any]:
+        return {
+            "http": with_bounded_heads(self.max_header_kb),
+            "ws": Upgrade,
+            "proxy_headers": True,
+            "forwarded_allow_ips": list(self.trusted_proxies),
+            "ssl_context_factory": (lambda *_: self.tls) if self.tls else None,
+        }
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Leaving a response unfinished is how a handler passes on that a stream was cut."""
+    return "without completing response" not in str(record.msg)
+
+
 @asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, finish_work: Callable[[], Awaitable[None]] | None = None
+    app: ASGIApp,
+    listener: socket.socket,
+    finish_work: Callable[[], Awaitable[None]] | None = None,
+    front: Front | None = None,
 ) -> AsyncIterator[asyncio.Event]:
     """Serve `app`, report readiness, and yield an event that a stop signal sets.
 
     On the way out no new request is taken, `finish_work` gets LAST_WORK_S, and connections still open are then cut.
     """
+    options = front.options() if front else {"http": "httptools", "ws": "none", "proxy_headers": False}
     config = uvicorn.Config(
         app,
-        http="httptools",
-        ws="none",
         lifespan="off",
         log_level="error",
-        proxy_headers=False,
+        server_header=False,
         backlog=BACKLOG,
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=LAST_WORK_S + 2 * LAST_REQUESTS_S,
+        **options,
     )
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     server, stop = _Server(config), asyncio.Event()
     listener.listen(BACKLOG)
     on_stop_signal(stop.set)

@@ -5,6 +5,7 @@ import secrets
 import shlex
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -13,6 +14,9 @@ from pathlib import Path
 
 import httpx
 import psutil
+import trustme
+
+DOMAIN = "ramet.localhost"
 
 
 def eventually(condition, what="the condition", timeout_s=60):
@@ -36,6 +40,29 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+class Authority:
+    """A local certificate authority. `Server(directory, **authority.settings)` serves TLS under DOMAIN.
+
+    A client trusts it by SSL_CERT_FILE or NODE_EXTRA_CA_CERTS. tests/resolver.py helps it to find the names.
+    """
+
+    def __init__(self, directory):
+        self._ca, self.file = trustme.CA(), directory / "ca.pem"
+        self._ca.cert_pem.write_to_path(self.file)
+        self.cert_file, self.key_file = directory / "cert.pem", directory / "key.pem"
+        self.settings = {"domain": DOMAIN, "tls_cert_file": self.cert_file, "tls_key_file": self.key_file}
+        self.variables = dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), str(self.file))
+        self.issue()
+
+    def issue(self):
+        leaf = self._ca.issue_cert(f"*.{DOMAIN}")
+        leaf.cert_chain_pems[0].write_to_path(self.cert_file)
+        leaf.private_key_pem.write_to_path(self.key_file)
+
+    def context(self):
+        return ssl.create_default_context(cafile=self.file)
 
 
 class Server:
@@ -72,7 +99,7 @@ class Server:
 
     def _learn_address(self):
         self.variables = dict(shlex.split(line)[1].split("=", 1) for line in self.cli("env").stdout.splitlines())
-        self.url = self.variables["E2B_API_URL"]
+        self.url = self.variables.get("E2B_API_URL") or f"https://api.{self.variables['E2B_DOMAIN']}"
         self.port = int(self.url.rpartition(":")[2])
 
     def output(self):
@@ -172,7 +199,7 @@ def free_port():
 class Services:
     """`ramet hostagent` and `ramet controlplane`. Each is a Server, to start, stop or kill (`stop(SIGKILL)`) alone."""
 
-    def __init__(self, directory, **agent_settings):
+    def __init__(self, directory, plane_settings=None, **agent_settings):
         self.token_file = directory / "agent-token"
         self.token_file.write_text(secrets.token_hex(32))
         link = {"agent_port": free_port(), "agent_token_file": self.token_file}
@@ -181,7 +208,7 @@ class Services:
             (directory / name / "log").touch()
         # The rootless uplink ends with its agent.
         self.agent = Agent(directory / "agent", **{"uplink": "none", "warm_pool": 0} | link | agent_settings)
-        self.plane = ControlPlane(directory / "plane", **link)
+        self.plane = ControlPlane(directory / "plane", **link | (plane_settings or {}))
 
     @property
     def variables(self):

@@ -1,19 +1,60 @@
 """One origin for everything: the gateway takes what is addressed to a sandbox, and the REST API the rest."""
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from controlplane.api.rest import create_api
+from controlplane.gateway.address import Address, addressed
+from controlplane.gateway.ports import Ports
+from controlplane.gateway.presence import Presence
+from controlplane.gateway.protocol import Protocol
+from controlplane.gateway.refusals import refusal
 from controlplane.plane import Plane
-from ramet.wire import SANDBOX_ID_HEADER
+from ramet.errors import InvalidRequest
+from ramet.traffic_wire import PROTOCOL_PORT
+
+PREFLIGHT_KEPT_S = 7200
+
+
+def _for_browsers(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    """No cookie or other credential of a browser's own means anything here, so a page gains nothing by its visitor."""
+    cors = CORSMiddleware(
+        app, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"], max_age=PREFLIGHT_KEPT_S
+    )
+
+    async def either(scope: Scope, receive: Receive, send: Send) -> None:
+        await (cors if any(name == b"origin" for name, _ in scope["headers"]) else app)(scope, receive, send)
+
+    return either
 
 
 def create_app(plane: Plane, domain: str) -> ASGIApp:
-    api = create_api(plane, domain)
+    api, presence = create_api(plane, domain), Presence(plane)
+    protocol, ports = Protocol(plane.host, presence), Ports(plane, presence, domain)
+
+    async def own(scope: Scope, receive: Receive, send: Send) -> None:
+        address: Address | None = scope["ramet.address"]
+        # A signed file URL may name no sandbox.
+        if address is None and scope["path"] != "/files":
+            return await api(scope, receive, send)
+        try:
+            await protocol.serve(address.sandbox_id if address else None, scope, receive, send)
+        except Exception as error:
+            await refusal(error, address)(scope, receive, send)
+
+    own_with_cors = _for_browsers(own, plane.settings.cors_origins)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        # A signed file URL may name no sandbox.
-        for_sandbox = SANDBOX_ID_HEADER in Headers(scope=scope) or scope["path"] == "/files"
-        await (plane.host.forward if for_sandbox else api)(scope, receive, send)
+        try:
+            scope["ramet.address"] = address = addressed(Headers(scope=scope), domain)
+        except InvalidRequest as error:
+            return await refusal(error, None)(scope, receive, send)
+        if address is None or address.port == PROTOCOL_PORT:
+            return await own_with_cors(scope, receive, send)
+        try:  # A server in a sandbox answers browsers for itself.
+            await ports.serve(address, scope, receive, send)
+        except Exception as error:
+            await refusal(error, address)(scope, receive, send)
 
     return app

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from controlplane.api.app import create_app
@@ -12,6 +13,7 @@ from controlplane.hosts import Host
 from controlplane.plane import Plane
 from controlplane.remote_agent import RemoteAgent
 from ramet import home, service
+from ramet.certificates import server_context
 from ramet.cli.process import prepare_process
 from ramet.config import Settings
 from ramet.progress import console
@@ -19,37 +21,45 @@ from ramet.progress import console
 HOST_ID = "local"
 
 
+@dataclass(frozen=True)
+class Entrance:
+    listener: socket.socket
+    front: service.Front
+    url: str
+
+
 @contextmanager
-def api_listener(settings: Settings, cure: str) -> Iterator[tuple[socket.socket, str]]:
-    """Also yields its URL, which it records for `ramet env`. A client that comes early waits, and is not refused."""
+def api_listener(settings: Settings, cure: str) -> Iterator[Entrance]:
+    """Records its URL for `ramet env`. A client that comes early waits, and is not refused."""
+    front = service.Front(server_context(settings), settings.trusted_proxies, settings.max_header_kb)
     with service.bind(settings.bind, settings.port, cure) as listener:
         listener.listen(service.BACKLOG)
-        url = home.url_of(settings.bind, listener.getsockname()[1])
+        url = home.url_of(settings, listener.getsockname()[1])
         home.record_url(settings, url)
-        yield listener, url
+        yield Entrance(listener, front, url)
 
 
 @asynccontextmanager
-async def serving_api(
-    settings: Settings, host: Host, listener: socket.socket, url: str
-) -> AsyncIterator[tuple[Plane, asyncio.Event]]:
+async def serving_api(settings: Settings, host: Host, entrance: Entrance) -> AsyncIterator[tuple[Plane, asyncio.Event]]:
     """Also yields the event that a stop signal sets."""
     async with (
         open_plane(settings, host, home.api_key(settings)) as plane,
-        service.serving(create_app(plane, home.domain_of(url)), listener, plane.drain) as stop,
+        service.serving(
+            create_app(plane, home.domain_of(entrance.url)), entrance.listener, plane.drain, entrance.front
+        ) as stop,
     ):
         yield plane, stop
 
 
-async def _serve(settings: Settings, token: str, listener: socket.socket, url: str) -> None:
+async def _serve(settings: Settings, token: str, entrance: Entrance) -> None:
     with closing(RemoteAgent(service.AGENT_ADDRESS, settings.agent_port)) as agent:
-        async with serving_api(settings, Host(HOST_ID, agent, token), listener, url) as (_, stop):
-            console.print(f"Home:    {settings.home}\nThe control plane is ready at {url}.")
+        async with serving_api(settings, Host(HOST_ID, agent, token), entrance) as (_, stop):
+            console.print(f"Home:    {settings.home}\nThe control plane is ready at {entrance.url}.")
             await stop.wait()
 
 
 def serve_control_plane(settings: Settings) -> None:
     prepare_process(settings)
     token = service.agent_token(settings)
-    with home.locked(settings), api_listener(settings, "Set RAMET_PORT.") as (listener, url):
-        service.run(partial(_serve, settings, token, listener, url))
+    with home.locked(settings), api_listener(settings, "Set RAMET_PORT.") as entrance:
+        service.run(partial(_serve, settings, token, entrance))

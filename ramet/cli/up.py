@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import socket
 from functools import partial
 
 from controlplane.hosts import Host
@@ -13,7 +12,7 @@ from hostagent.assembly import open_host
 from hostagent.parts import open_disks
 from hostagent.templates.base import ensure_built
 from ramet import home, service
-from ramet.cli.controlplane import HOST_ID, api_listener, serving_api
+from ramet.cli.controlplane import HOST_ID, Entrance, api_listener, serving_api
 from ramet.cli.hostagent import describe
 from ramet.cli.process import prepare_process
 from ramet.config import Settings
@@ -30,14 +29,14 @@ async def _pause_when_told(plane: Plane, stop: asyncio.Event) -> int:
     return failures
 
 
-async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
+async def _serve(settings: Settings, entrance: Entrance) -> None:
     home.api_key(settings)  # A damaged key should be named before minutes go into the template.
     token = secrets.token_hex(32)
     async with open_host(settings) as host:
         link = Host(HOST_ID, agent_api.create_app(host.agent, token), token)
-        async with serving_api(settings, link, listener, url) as (plane, stop):
+        async with serving_api(settings, link, entrance) as (plane, stop):
             describe(settings, host)
-            console.print(f'Ramet is ready at {url}. In another shell, run: eval "$(ramet env)"')
+            console.print(f'Ramet is ready at {entrance.url}. In another shell, run: eval "$(ramet env)"')
             if lost := await _pause_when_told(plane, stop):
                 plane.accepting = True
                 console.print(
@@ -51,8 +50,8 @@ async def _serve(settings: Settings, listener: socket.socket, url: str) -> None:
 
 def up(settings: Settings) -> None:
     prepare_process(settings)
-    with home.locked(settings), api_listener(settings, "Try --port.") as (listener, url):
-        service.run(partial(_serve, settings, listener, url))
+    with home.locked(settings), api_listener(settings, "Try --port.") as entrance:
+        service.run(partial(_serve, settings, entrance))
 
 
 def prepare(settings: Settings) -> None:

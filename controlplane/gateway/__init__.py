@@ -1,0 +1,1 @@
+"""The way in to sandboxes: the sandbox protocol, and the servers that run in them."""

@@ -1,0 +1,78 @@
+"""The reverse proxy to servers in sandboxes: who may pass, and how many at once.
+
+The gateway speaks HTTP to the server itself, through a tunnel. So nothing that a client sends is ever a header or a
+path to the host agent, and nothing that the agent is told reaches the guest.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+
+from starlette.types import Receive, Scope, Send
+
+from controlplane.db.sandboxes import SandboxRow
+from controlplane.gateway.access import check_port
+from controlplane.gateway.address import Address
+from controlplane.gateway.guest_tls import TlsTunnel
+from controlplane.gateway.headers import request_for
+from controlplane.gateway.presence import TRIES, Presence
+from controlplane.gateway.relay import Relay
+from controlplane.gateway.tunnel import Tunnel, dial
+from controlplane.plane import Plane
+from ramet.errors import RametError, RateLimited, SandboxGone
+from ramet.upgrades import UPGRADE
+
+# A tunnel that the server closes in this time leaves its connection to the agent fit for the next one.
+CLOSE_WAIT_S = 0.25
+
+
+class Ports:
+    def __init__(self, plane: Plane, presence: Presence, domain: str) -> None:
+        self._plane, self._presence, self._domain = plane, presence, domain
+        self._open = Counter[str]()
+
+    @contextmanager
+    def _counted(self, sandbox_id: str) -> Iterator[None]:
+        if self._open[sandbox_id] >= (limit := self._plane.settings.max_port_connections):
+            raise RateLimited(
+                f"The sandbox has {limit} open connections to its ports, which is the limit RAMET_MAX_PORT_CONNECTIONS."
+            )
+        self._open[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._open[sandbox_id] -= 1
+            if not self._open[sandbox_id]:
+                del self._open[sandbox_id]
+
+    async def _dial(self, stack: AsyncExitStack, row: SandboxRow, address: Address, upgrade: bool) -> Tunnel:
+        for _ in range(TRIES):
+            try:
+                dialling = dial(self._plane.host, address, loopback=row.options.expose_localhost, half_close=upgrade)
+                return await stack.enter_async_context(dialling)
+            except SandboxGone as gone:
+                absence = gone
+            await self._presence.recall(row.id, lambda _: True)
+        raise absence
+
+    async def serve(self, address: Address, scope: Scope, receive: Receive, send: Send) -> None:
+        """Raises only before the response begins. The request's body is left unread until the port is reached."""
+        row = await self._presence.row(address.sandbox_id)
+        check_port(scope, row, address.port)
+        upgrade, host = UPGRADE in scope.get("extensions", {}), f"{address.port}-{row.id}.{self._domain}"
+        request = request_for(scope, row, address.port, host, upgrade=upgrade)
+        async with AsyncExitStack() as stack:
+            with self._counted(row.id):
+                tunnel = await self._dial(stack, row, address, upgrade)
+                pipe: Tunnel | TlsTunnel = tunnel
+                if address.port in row.options.https_ports:
+                    pipe = TlsTunnel(tunnel, host.partition(":")[0])
+                    await pipe.shake_hands()
+                relay = Relay(pipe, receive, send, self._plane.settings.max_header_kb)
+                whole = await relay.run(request, upgrade=upgrade)
+            if whole:
+                with suppress(TimeoutError, RametError):
+                    async with asyncio.timeout(CLOSE_WAIT_S):
+                        while await tunnel.read():
+                            pass

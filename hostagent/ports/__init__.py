@@ -1,0 +1,1 @@
+"""The way to the servers that run in a sandbox."""
