@@ -1,4 +1,4 @@
-"""Compiles guestd and copies the base template's recipe into the package, whenever a wheel is built."""
+"""Compiles the guest's programs and copies the base template's recipe into the package, whenever a wheel is built."""
 
 import platform
 import shutil
@@ -10,6 +10,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ARCHITECTURES = ("x86_64", "aarch64")
+PROGRAMS = ("guestd", "unpacker")
 
 
 class AssetsHook(BuildHookInterface[Any]):
@@ -19,8 +20,9 @@ class AssetsHook(BuildHookInterface[Any]):
         shutil.rmtree(assets, ignore_errors=True)
         shutil.copytree(images / "base", assets / "base")
         flags = ["-std=gnu11", "-O2", "-static", "-s", "-Wall", "-Wextra", "-Werror"]
-        sources = sorted(images.glob("guestd/*.c"))
         # An editable install runs on this machine only, and each architecture costs a build of musl.
         for arch in [platform.machine()] if version == "editable" else ARCHITECTURES:
             compiler = [sys.executable, "-m", "ziglang", "cc", "-target", f"{arch}-linux-musl"]
-            subprocess.run([*compiler, *flags, "-o", assets / f"guestd-{arch}", *sources], check=True)
+            for program in PROGRAMS:
+                sources = sorted(images.glob(f"{program}/*.c"))
+                subprocess.run([*compiler, *flags, "-o", assets / f"{program}-{arch}", *sources], check=True)

@@ -29,6 +29,8 @@ _PADDING_SECTOR = (1 << _LENGTH_SHIFT) - 1
 # Of the 16383 that fit, as many as make whole pages.
 _MAX_SECTORS = 16376
 _ZERO_PAGE = bytes(4096)
+# overlaybd opens no layer with more.
+MAX_EXTENTS = 1_000_000
 
 Piece = tuple[int, bytes | int]
 """An offset on the disk, with the data there or a number of bytes that read as zeros."""
@@ -85,6 +87,36 @@ def _extents(layer: Path, file: int) -> list[_Extent]:
             raise CorruptData(f"Layer {layer.name} is corrupt: its index is out of order or points outside its data.")
         extents.append(_Extent(start, start + length, file, None if zeros else at - start))
     return extents
+
+
+def reseal(layer: Path, max_disk_size: int) -> int:
+    """Check a layer that a stranger made, and write all but its data anew. Returns the size of its disk, or 0.
+
+    overlaybd serves every sandbox of the host as root, and trusts the numbers in a layer.
+    """
+    with layer.open("r+b") as file:
+        index_at, entries = _find_index(file.fileno()) or (0, 0)
+        if entries > MAX_EXTENTS or index_at % SECTOR:
+            raise CorruptData(f"Layer {layer.name} is corrupt: its index is too long or out of place.")
+        extents = [extent for extent in _extents(layer, file.fileno()) if extent.start < extent.end]
+        file.seek(-HEADER_SIZE, os.SEEK_END)
+        disk_size: int = _HEADER.unpack(file.read(_HEADER.size))[5]
+        mapped = sum(end - start for start, end, _, shift in extents if shift is not None)
+        if max(disk_size, extents[-1].end if extents else 0) > max_disk_size or mapped > index_at:
+            raise CorruptData(f"Layer {layer.name} is corrupt: it maps more than it can hold.")
+        index = b"".join(
+            _ENTRY.pack(
+                start // SECTOR | (end - start) // SECTOR << _LENGTH_SHIFT,
+                HEADER_SIZE // SECTOR | _ZEROS_BIT if shift is None else (start + shift) // SECTOR,
+            )
+            for start, end, _, shift in extents
+        )
+        file.seek(0)
+        file.write(_header(_IS_HEADER | _HAS_DATA | _SEALED, disk_size))
+        file.truncate(file.seek(index_at))
+        file.write(index + bytes(-len(index) % SECTOR))
+        file.write(_header(_HAS_DATA | _SEALED, disk_size, index_at, len(extents)))
+    return disk_size
 
 
 def _overlay(below: list[_Extent], above: list[_Extent]) -> list[_Extent]:
