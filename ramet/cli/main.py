@@ -64,7 +64,10 @@ def layers() -> None:
 @app.command()
 def env() -> None:
     """Print the export lines that point E2B's SDKs at this Ramet."""
-    for name, value in home.client_environment(_settings()).items():
+    variables = home.client_environment(_settings())
+    if "E2B_API_URL" not in variables:  # Left over from another Ramet, they would win over the domain.
+        print("unset", *home.URL_VARIABLES)
+    for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}")
 
 

@@ -24,6 +24,7 @@ QUIET_TIMEOUT_S = 120
 QUIET_CORES = 0.1
 CALIBRATION_WINDOWS = 8
 _OWN_SETTINGS = ("home", "bind", "port", "agent_port", "layers_port", "address_pool", "warm_pool")
+_UNSET_SETTINGS = ("domain", "tls_cert_file", "tls_key_file")
 
 
 def _read_all(roots: list[int], name: str) -> Iterator[str]:
@@ -80,7 +81,8 @@ def _free_port() -> int:
 def own_settings(settings: Settings, directory: Path, address_pool: str) -> Settings:
     """Those of the configured Ramet, but for what would collide with it."""
     ports = {"port": 0, "agent_port": _free_port(), "layers_port": _free_port()}
-    return settings.model_copy(update={"home": directory, "bind": "127.0.0.1", "address_pool": address_pool} | ports)
+    own = {"home": directory, "bind": "127.0.0.1", "address_pool": address_pool}
+    return settings.model_copy(update=own | ports | dict.fromkeys(_UNSET_SETTINGS))
 
 
 def runs_as_two_services(settings: Settings) -> bool:
@@ -91,6 +93,7 @@ def runs_as_two_services(settings: Settings) -> bool:
 def _running(command: str, settings: Settings) -> Iterator[int]:
     """Yields the process's id once it says that it is ready, in the way it would tell systemd."""
     own = {f"{PREFIX}{name.upper()}": str(getattr(settings, name)) for name in _OWN_SETTINGS}
+    own |= {f"{PREFIX}{name.upper()}": "" for name in _UNSET_SETTINGS}
     own[f"{PREFIX}AGENT_TOKEN_FILE"] = str(settings.home.parent / "agent-token")
     log, address = settings.home.parent / f"{command}.log", f"ramet-bench-{secrets.token_hex(8)}"
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices, log.open("w") as output:
