@@ -30,18 +30,22 @@ Digest = Annotated[str, StringConstraints(pattern=r"^(sha256:[0-9a-f]{64}|sha512
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 
 
-def new_hash(like: str) -> "hashlib._Hash":
-    return hashlib.new(like.partition(":")[0])
+class Hasher:
+    """Makes a digest with the algorithm of another."""
 
+    def __init__(self, like: str) -> None:
+        self._state = hashlib.new(like.partition(":")[0])
+        self.update = self._state.update
 
-def spelt(hashed: "hashlib._Hash") -> str:
-    return f"{hashed.name}:{hashed.hexdigest()}"
+    @property
+    def digest(self) -> str:
+        return f"{self._state.name}:{self._state.hexdigest()}"
 
 
 def digest_of(data: bytes, like: str = "sha256") -> str:
-    hashed = new_hash(like)
-    hashed.update(data)
-    return spelt(hashed)
+    hasher = Hasher(like)
+    hasher.update(data)
+    return hasher.digest
 
 
 class Document(BaseModel):

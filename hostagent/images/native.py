@@ -15,7 +15,7 @@ import zstandard
 from hostagent.disks import lsmt
 from hostagent.images.blobs import CHUNK, Blob
 from hostagent.images.cache import Bulk
-from hostagent.images.documents import new_hash, spelt
+from hostagent.images.documents import Hasher
 from hostagent.images.ordinary import check_bulk
 from hostagent.images.resolved import ImageLayer
 from hostagent.images.scratch import Scratch
@@ -85,15 +85,15 @@ def _without_zfile(blob: Blob) -> Iterator[bytes]:
 
 
 async def _verify(blob: Blob, layer: ImageLayer) -> None:
-    hashed = new_hash(layer.content)
+    hasher = Hasher(layer.content)
 
     def steps() -> Iterator[bytes]:
         for chunk in blob.chunks():
-            hashed.update(chunk)
+            hasher.update(chunk)
             yield b""
 
     await exhaust(steps())
-    if spelt(hashed) != layer.content:
+    if hasher.digest != layer.content:
         raise BadImage("It does not match its digest.")
 
 

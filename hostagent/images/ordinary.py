@@ -9,7 +9,7 @@ from pathlib import Path
 from hostagent.admission import Admission
 from hostagent.images.blobs import Blob
 from hostagent.images.cache import Bulk
-from hostagent.images.documents import new_hash, spelt
+from hostagent.images.documents import Hasher
 from hostagent.images.entries import Entry, Kind
 from hostagent.images.resolved import ImageLayer
 from hostagent.images.tar import Tar
@@ -66,12 +66,12 @@ def check_bulk(bulk: Bulk, settings: Settings) -> None:
 
 async def measure(blob: Blob, layer: ImageLayer, below: Bulk, settings: Settings) -> Bulk:
     """Read a layer through, so that a bomb, a forgery or damage is found before a VM sees it."""
-    hashed, size, files = new_hash(layer.content), 0, 0
+    hasher, size, files = Hasher(layer.content), 0, 0
 
     def chunks() -> Iterator[bytes]:
         nonlocal size
         for chunk in blob.plain_chunks():
-            hashed.update(chunk)
+            hasher.update(chunk)
             size += len(chunk)
             check_bulk(below + Bulk(size=size, files=files), settings)
             yield chunk
@@ -88,7 +88,7 @@ async def measure(blob: Blob, layer: ImageLayer, below: Bulk, settings: Settings
 
     await exhaust(steps())
     check_bulk(below + Bulk(size=size, files=files), settings)
-    if spelt(hashed) != layer.content:
+    if hasher.digest != layer.content:
         raise BadImage("Its content does not match the digest in the image's configuration.")
     return Bulk(size=size, files=files)
 

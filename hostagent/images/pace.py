@@ -52,7 +52,8 @@ class Paces:
         self._by_host: dict[str, Pace] = {}  # Least recently used first.
 
     def of(self, host: str) -> Pace:
-        pace = self._by_host[host] = self._by_host.pop(host, None) or Pace(self._settings)
+        pace = self._by_host.pop(host) if host in self._by_host else Pace(self._settings)
+        self._by_host[host] = pace
         if len(self._by_host) > MAX_REMEMBERED:
             del self._by_host[next(iter(self._by_host))]
         return pace

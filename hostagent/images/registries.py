@@ -1,5 +1,6 @@
 """Images in registries: finding the manifest for a reference, and downloading its layers."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 from hostagent.images.blobs import Blob
 from hostagent.images.destinations import Rules, open_pool
-from hostagent.images.documents import MANIFEST_TYPES, digest_of, native_manifest, new_hash, resolved_image, spelt
+from hostagent.images.documents import MANIFEST_TYPES, Hasher, digest_of, native_manifest, resolved_image
 from hostagent.images.pace import Paces
 from hostagent.images.repository import Repository, Setback, header, read_document
 from hostagent.images.resolved import Fetch, ImageLayer, ResolvedImage, Source
@@ -23,6 +24,8 @@ from ramet.image_names import ImageName
 
 # Before the next mirror is tried.
 SHORT_PATIENCE_S = 2
+# A download that trickles would keep others from their turn for ever.
+MIB_TIMEOUT_S = 120
 
 
 def _mismatch(repository: Repository, what: str) -> RametError:
@@ -51,18 +54,31 @@ class _Download:
     def __init__(self, repository: Repository, layer: ImageLayer, file: BinaryIO, scratch: Scratch) -> None:
         self._repository, self._layer, self._file, self._scratch = repository, layer, file, scratch
         self._what = f"layer {layer.blob} of {repository.name}"
-        self._hash, self._size = new_hash(layer.blob), 0
+        self._hasher, self._size = Hasher(layer.blob), 0
 
     def _start_over(self) -> None:
         self._file.truncate(self._file.seek(0))
-        self._hash, self._size = new_hash(self._layer.blob), 0
+        self._hasher, self._size = Hasher(self._layer.blob), 0
 
     def _append(self, data: bytearray) -> None:
         self._scratch.require_room(len(data))
         self._file.write(data)
-        self._hash.update(data)
+        self._hasher.update(data)
         self._size += len(data)
         data.clear()
+
+    async def _receive(self, chunks: AsyncIterator[bytes]) -> None:
+        """What is pending at a break is asked for again, so the range that resumes is never an empty one."""
+        pending = bytearray()
+        async with asyncio.timeout(MIB_TIMEOUT_S) as timeout:
+            async for chunk in chunks:
+                if len(pending) >= MIB:
+                    await in_thread(partial(self._append, pending))
+                    timeout.reschedule(asyncio.get_running_loop().time() + MIB_TIMEOUT_S)
+                pending += chunk
+                if self._size + len(pending) > self._layer.size:
+                    raise _mismatch(self._repository, self._what)
+        await in_thread(partial(self._append, pending))
 
     async def _attempt(self) -> None:
         resume = {"range": f"bytes={self._size}-"} if self._size else {}
@@ -72,23 +88,15 @@ class _Download:
             elif not header(response, b"content-range").startswith(f"bytes {self._size}-"):
                 await in_thread(self._start_over)
                 raise Setback("it sends another range than was asked for")
-            pending = bytearray()
-            # What is pending at a break is asked for again, so the range that resumes is never an empty one.
-            async for chunk in response.aiter_stream():
-                if len(pending) >= MIB:
-                    await in_thread(partial(self._append, pending))
-                pending += chunk
-                if self._size + len(pending) > self._layer.size:
-                    raise _mismatch(self._repository, self._what)
-            await in_thread(partial(self._append, pending))
-        if spelt(self._hash) != self._layer.blob and self._size < self._layer.size:
+            await self._receive(response.aiter_stream())
+        if self._hasher.digest != self._layer.blob and self._size < self._layer.size:
             raise Setback("it sends less of a layer than its manifest says")
 
     async def run(self) -> None:
         async with self._repository.pace.downloads:
             for _ in range(2):
                 await self._repository.persist(self._attempt, lambda: self._size // MIB)
-                if spelt(self._hash) == self._layer.blob:
+                if self._hasher.digest == self._layer.blob:
                     return
                 await in_thread(self._start_over)
         raise _mismatch(self._repository, self._what)
