@@ -1,23 +1,26 @@
-"""Routes a sandbox's HTTP traffic: checks its token, and frames what the services return."""
+"""Routes a sandbox's HTTP traffic: checks its credential, and frames what the services return."""
 
 import asyncio
-import hmac
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
+from functools import partial
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from hostagent.agent import HostAgent
-from hostagent.envd import filesystem, process, transfer
+from hostagent.envd import access, filesystem, process, watches
 from hostagent.envd.call import END_OF_STREAM, Call, Json, envelope
+from hostagent.envd.download import Head, download
+from hostagent.envd.ends import log_end
 from hostagent.envd.errors import Verdict, judge
-from ramet.errors import RametError, Unauthenticated, Unsupported
+from hostagent.envd.upload import upload
+from ramet.errors import RametError, Unsupported
 from ramet.tasks import log_failure
-from ramet.wire import SANDBOX_ID_HEADER
 
 ENVD_PORT = "49983"
+DRAIN_S = 1
 _STREAM_TYPE = "application/connect+json"
 
 _UNARY: dict[str, Callable[[Call], Awaitable[Json]]] = {
@@ -25,18 +28,22 @@ _UNARY: dict[str, Callable[[Call], Awaitable[Json]]] = {
     "/process.Process/SendInput": process.send_input,
     "/process.Process/SendSignal": process.send_signal,
     "/process.Process/CloseStdin": process.close_stdin,
+    "/process.Process/Update": process.update,
     "/filesystem.Filesystem/Stat": filesystem.stat_path,
     "/filesystem.Filesystem/ListDir": filesystem.list_directory,
     "/filesystem.Filesystem/MakeDir": filesystem.make_directory,
     "/filesystem.Filesystem/Move": filesystem.move,
     "/filesystem.Filesystem/Remove": filesystem.remove,
+    "/filesystem.Filesystem/CreateWatcher": watches.create_watcher,
+    "/filesystem.Filesystem/GetWatcherEvents": watches.get_events,
+    "/filesystem.Filesystem/RemoveWatcher": watches.remove_watcher,
 }
 _STREAMING: dict[str, Callable[[Call], AsyncGenerator[Json]]] = {
     "/process.Process/Start": process.start,
     "/process.Process/Connect": process.connect,
     "/process.Process/StreamInput": process.stream_input,
+    "/filesystem.Filesystem/WatchDir": watches.watch_directory,
 }
-_NOT_BUILT = {"Update": "terminals (pty)", "Watch": "watching directories (watch_dir)"}
 
 
 class _Exchange:
@@ -46,7 +53,7 @@ class _Exchange:
         self._scope, self._receive, self._send = scope, receive, send
         self._task = asyncio.current_task()
         self._watcher: asyncio.Task[None] | None = None
-        self.hung_up = self.started = False
+        self.hung_up = self.started = self.admitted = False
         self.request = Request(scope, self._receive_body)
         # A trailing slash on E2B_SANDBOX_URL doubles the first one.
         self.path = "/" + scope["path"].lstrip("/")
@@ -72,23 +79,37 @@ class _Exchange:
         self.stop_watching()
         await response(self._scope, self._receive, self._send)
 
-    async def write(self, content_type: str, data: bytes, *, last: bool = False) -> None:
+    async def begin(self, head: Head) -> None:
+        self.started = True
+        headers = [(name.encode(), value.encode()) for name, value in head.headers.items()]
+        await self._send({"type": "http.response.start", "status": head.status, "headers": headers})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        """With no head sent yet, the response is a Connect stream."""
         if last:
             self.stop_watching()
         if not self.started:
-            self.started = True
-            headers = [(b"content-type", content_type.encode())]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self.begin(Head(200, {"content-type": _STREAM_TYPE}))
         await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
+    async def _drain(self) -> None:
+        """The Python SDK drops the connection, and may lose the error, if that comes while it is still sending."""
+        self.stop_watching()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_S):
+                while self._watcher is None and (await self._receive()).get("more_body"):
+                    pass
+
     async def fail(self, verdict: Verdict) -> None:
+        if self.admitted:
+            await self._drain()
         if self.is_stream:
             error = {"error": {"code": verdict.code, "message": verdict.message}}
-            await self.write(_STREAM_TYPE, envelope(error, END_OF_STREAM), last=True)
+            await self.write(envelope(error, END_OF_STREAM), last=True)
         elif not self.started:  # A download that is left unfinished is cut off, which the client notices.
             is_rpc = self.path.startswith(("/process.", "/filesystem.")) and verdict.status != 502
             body = {"code": verdict.code if is_rpc else verdict.status, "message": verdict.message}
-            await self.respond(JSONResponse(body, verdict.status))
+            await self.respond(JSONResponse(body, verdict.status, verdict.headers))
 
 
 class SandboxProtocol:
@@ -113,31 +134,32 @@ class SandboxProtocol:
 
     async def _serve(self, exchange: _Exchange) -> None:
         request, path = exchange.request, exchange.path
-        run = self._agent.runs.find(request.headers[SANDBOX_ID_HEADER])
+        run = access.find_run(self._agent.runs, request)
+        sandbox = run.sandbox
         if request.headers.get("e2b-sandbox-port", ENVD_PORT) != ENVD_PORT:
             raise Unsupported.feature("reaching a sandbox's ports (get_host)")
-        if path == "/health" and not run.sandbox.gone:
+        if path == "/health" and not sandbox.gone:
             return await exchange.respond(Response(status_code=204))
-        token = request.headers.get("x-access-token", "")
-        if path != "/health" and not hmac.compare_digest(token.encode(), run.access_token.encode()):
-            raise Unauthenticated("The sandbox's access token (X-Access-Token) is missing or wrong.")
-        run.sandbox.check_running()
-        call = Call(request, run.sandbox)
+        signed = path != "/health" and access.admit(run, request, path)
+        exchange.admitted = True
+        sandbox.check_running()
+        sandbox.guest.on_exit = partial(log_end, sandbox.log)
+        call = Call(request, sandbox, self._agent.settings)
+        await call.choose_user(signed=signed)
         if request.method == "POST" and path in _UNARY:
             return await exchange.respond(JSONResponse(await _UNARY[path](call)))
         if request.method == "POST" and path in _STREAMING:
             async with aclosing(_STREAMING[path](call)) as messages:
                 async for message in messages:
-                    await exchange.write(_STREAM_TYPE, envelope(message))
-            return await exchange.write(_STREAM_TYPE, envelope({}, END_OF_STREAM), last=True)
+                    await exchange.write(envelope(message))
+            return await exchange.write(envelope({}, END_OF_STREAM), last=True)
         if (request.method, path) == ("POST", "/files"):
-            return await exchange.respond(JSONResponse(await transfer.upload(call)))
-        if (request.method, path) == ("GET", "/files"):
+            return await exchange.respond(JSONResponse(await upload(call)))
+        if request.method in ("GET", "HEAD") and path == "/files":
             async for _ in request.stream():
                 pass
-            async with aclosing(transfer.download(call)) as chunks:
-                async for chunk in chunks:
-                    await exchange.write("application/octet-stream", chunk)
-            return await exchange.write("", b"", last=True)
-        features = [feature for word, feature in _NOT_BUILT.items() if word in path]
-        raise Unsupported.feature(features[0] if features else f"{request.method} {path}")
+            async with aclosing(download(call)) as parts:
+                async for part in parts:
+                    await (exchange.begin(part) if isinstance(part, Head) else exchange.write(part))
+            return await exchange.write(b"", last=True)
+        raise Unsupported.feature(f"{request.method} {path}")

@@ -1,4 +1,4 @@
-"""The filesystem.Filesystem service."""
+"""The filesystem.Filesystem service, but for its watches."""
 
 import errno
 import posixpath
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pydantic import Field
 
 from hostagent.envd.call import Call, Json, Proto
-from hostagent.guest.client import Entry
+from hostagent.guest.messages import Entry
 from hostagent.guest.streams import GuestError
 from ramet.errors import NotFound
 
@@ -37,7 +37,7 @@ def tidy(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
-def _describe(entry: Entry) -> Json:
+def describe(entry: Entry) -> Json:
     path, is_link = tidy(entry.path), stat.S_ISLNK(entry.mode & 0xFFFF)
     seconds = entry.modified_s if entry.modified_s <= _LAST_SECOND else 0
     described: Json = {
@@ -54,13 +54,15 @@ def _describe(entry: Entry) -> Json:
         described["type"] = "FILE_TYPE_DIRECTORY" if stat.S_ISDIR(entry.followed_mode & 0xFFFF) else "FILE_TYPE_FILE"
     else:
         described["type"] = "FILE_TYPE_SYMLINK"  # With no type the SDK would leave a dangling link out of listings.
+    if entry.metadata:
+        described["metadata"] = entry.metadata
     return described | ({"isSymlink": True, "symlinkTarget": entry.target} if is_link else {})
 
 
 async def stat_path(call: Call) -> Json:
     request = await call.message(At)
     try:
-        return {"entry": _describe(await call.guest.stat(call.user, call.path(request.path)))}
+        return {"entry": describe(await call.guest.stat(call.user, call.path(request.path)))}
     except GuestError as error:
         # What would be under a file does not exist, and `exists` should say so.
         raise (NotFound(str(error)) if error.number == errno.ENOTDIR else error) from None
@@ -68,19 +70,20 @@ async def stat_path(call: Call) -> Json:
 
 async def list_directory(call: Call) -> Json:
     request = await call.message(ListDir)
-    entries = await call.guest.list_directory(call.user, call.path(request.path), request.depth or 1)
-    return {"entries": [_describe(entry) for entry in entries]}
+    max_bytes = call.limits.max_listing_mb << 20
+    entries = await call.guest.list_directory(call.user, call.path(request.path), request.depth or 1, max_bytes)
+    return {"entries": [describe(entry) for entry in entries]}
 
 
 async def make_directory(call: Call) -> Json:
     request = await call.message(At)
-    return {"entry": _describe(await call.guest.make_directory(call.user, call.path(request.path)))}
+    return {"entry": describe(await call.guest.make_directory(call.user, call.path(request.path)))}
 
 
 async def move(call: Call) -> Json:
     request = await call.message(Move)
     entry = await call.guest.move(call.user, call.path(request.source), call.path(request.destination))
-    return {"entry": _describe(entry)}
+    return {"entry": describe(entry)}
 
 
 async def remove(call: Call) -> Json:

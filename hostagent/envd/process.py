@@ -1,24 +1,24 @@
 """The process.Process service."""
 
-import asyncio
 import base64
 import errno
 import signal
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
 from hostagent.envd.call import Call, Json, Proto
+from hostagent.envd.ends import end_event
 from hostagent.envd.errors import DeadlineExceeded
-from hostagent.guest.client import Command, Exit, Selector
-from hostagent.guest.streams import NO_SUCH_USER, GuestError, Stream
-from ramet.errors import InvalidRequest, NotFound, RametError, Unsupported
+from hostagent.guest import shells
+from hostagent.guest.messages import Channel, Command, Exit, Selector, TerminalSize
+from hostagent.guest.streams import NO_SUCH_USER, GuestError, GuestFault, Stream
+from ramet.errors import InvalidRequest, NotFound
 from ramet.wire import Envs
 
-DEFAULT_KEEPALIVE_S = 90
-_SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
+_OUTPUTS: dict[int, str] = {Channel.STDERR: "stderr", Channel.TERMINAL: "pty"}
 
 
 class Config(Proto):
@@ -28,9 +28,22 @@ class Config(Proto):
     cwd: str | None = None
 
 
+class Size(Proto):
+    cols: int = Field(default=0, ge=0, lt=1 << 16)
+    rows: int = Field(default=0, ge=0, lt=1 << 16)
+
+
+class Pty(Proto):
+    size: Size = Size()
+
+    @property
+    def terminal(self) -> TerminalSize:
+        return TerminalSize(self.size.cols, self.size.rows)
+
+
 class Start(Proto):
     process: Config
-    pty: Any = None
+    pty: Pty | None = None
     tag: str = ""
     stdin: bool = True
 
@@ -51,13 +64,11 @@ class Addressed(Proto):
 class Input(Proto):
     model_config = ConfigDict(val_json_bytes="base64")
     stdin: bytes = b""
-    pty: Any = None
+    pty: bytes = b""
 
     @property
     def data(self) -> bytes:
-        if self.pty is not None:
-            raise Unsupported.feature("terminals (pty)")
-        return self.stdin
+        return self.stdin or self.pty
 
 
 class SendInput(Addressed):
@@ -75,7 +86,15 @@ class InputEvent(Proto):
 
 
 class SendSignal(Addressed):
-    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
+
+    @property
+    def number(self) -> int:
+        return self.signal if isinstance(self.signal, int) else signal.Signals[self.signal.removeprefix("SIGNAL_")]
+
+
+class Update(Addressed):
+    pty: Pty | None = None
 
 
 @contextmanager
@@ -88,39 +107,35 @@ def _naming(selector: Selector) -> Iterator[None]:
             raise NotFound(f"There is no running process with {name}.") from None
         if error.number == errno.EPIPE:
             raise InvalidRequest(f"The process with {name} has no open stdin. Start it with stdin=True.") from None
+        if error.number == errno.ENOTTY:
+            raise InvalidRequest(f"The process with {name} has no terminal to resize.") from None
+        if (error.number, error.subject) == (errno.EINVAL, "terminal"):
+            raise InvalidRequest(f"The process with {name} has a terminal, whose input ends with Ctrl+D.") from None
         raise
 
 
-def _end_event(end: Exit) -> Json:
-    if end.code is not None:
-        code, status = end.code, f"exit status {end.code}"
-    else:
-        code, status = -1, f"signal {end.signal}"
-        with suppress(ValueError):
-            status = f"signal: {str(signal.strsignal(end.signal or 0)).lower()}"
-    return {"exitCode": code, "exited": end.code is not None, "status": status} | ({"error": status} if code else {})
-
-
-async def _events(call: Call, stream: Stream) -> AsyncGenerator[Json]:
+async def _events(call: Call, stream: Stream, pid: int, *, until_deadline: bool) -> AsyncGenerator[Json]:
     """All but the end."""
-    keepalive_s = max(1, call.number("keepalive-ping-interval", DEFAULT_KEEPALIVE_S))
-    yield {"event": {"start": {"pid": (await stream.info()).u32()}}}
-    while True:
-        try:
-            async with asyncio.timeout(keepalive_s):
-                output = await stream.read()
-        except TimeoutError:
-            yield {"event": {"keepalive": {}}}
-            continue
+    yield {"event": {"start": {"pid": pid}}}
+    async for output in call.listen(stream, until_deadline=until_deadline):
         if output is None:
-            return
-        yield {"event": {"data": {"stderr" if output[0] == 2 else "stdout": base64.b64encode(output[1]).decode()}}}
+            yield {"event": {"keepalive": {}}}
+        else:
+            yield {"event": {"data": {_OUTPUTS.get(output[0], "stdout"): base64.b64encode(output[1]).decode()}}}
+
+
+async def _spawn(call: Call, command: Command) -> Stream:
+    try:
+        return await shells.spawn(call.guest, command)
+    except GuestError as error:
+        if error.number == NO_SUCH_USER or isinstance(error, GuestFault):
+            raise
+        kind = GuestError if error.number in (errno.ENOMEM, errno.EAGAIN, errno.EMFILE) else InvalidRequest
+        raise kind(f"Cannot start the command: {error}.") from None
 
 
 async def start(call: Call) -> AsyncGenerator[Json]:
     request = await call.only_message(Start)
-    if request.pty is not None:
-        raise Unsupported.feature("terminals (pty)")
     config = request.process
     command = Command(
         arguments=[config.cmd, *config.args],
@@ -129,36 +144,43 @@ async def start(call: Call) -> AsyncGenerator[Json]:
         cwd=call.path(config.cwd or ""),
         stdin=request.stdin,
         # The call's deadline is the process's lifetime, whether or not anybody is still listening.
-        timeout_ms=call.number("connect-timeout-ms", 0),
+        timeout_ms=call.timeout_ms,
         tag=request.tag,
         note=config.model_dump_json(exclude_none=True),
+        terminal=request.pty.terminal if request.pty else None,
+        max_backlog_bytes=call.limits.missed_output_kb << 10,
     )
-    with call.guest.spawn(command) as stream:
-        try:
-            await stream.info()
-        except GuestError as error:
-            kind = RametError if error.number in (errno.ENOMEM, errno.EAGAIN, errno.EMFILE) else InvalidRequest
-            raise (error if error.number == NO_SUCH_USER else kind(f"Cannot start the command: {error}.")) from None
-        async for event in _events(call, stream):
+    with await _spawn(call, command) as stream:
+        pid = (await stream.info()).u32()
+        call.sandbox.log.add("info", f"Process {pid} ({config.cmd}) started")
+        async for event in _events(call, stream, pid, until_deadline=False):
             yield event
         end = Exit.decode(await stream.result())
     if end.timed_out:
         raise DeadlineExceeded(f"The command was killed after its timeout of {command.timeout_ms / 1000:g} s")
-    yield {"event": {"end": _end_event(end)}}
+    yield end_event(end)
 
 
 async def connect(call: Call) -> AsyncGenerator[Json]:
     selector = (await call.only_message(Addressed)).selector
     with _naming(selector), call.guest.attach(selector) as stream:
-        async for event in _events(call, stream):
+        async for event in _events(call, stream, (await stream.info()).u32(), until_deadline=True):
             yield event
-        yield {"event": {"end": _end_event(Exit.decode(await stream.result()))}}
+        yield end_event(Exit.decode(await stream.result()))
+
+
+async def update(call: Call) -> Json:
+    request = await call.message(Update)
+    if request.pty:
+        with _naming(request.selector):
+            await call.guest.resize(request.selector, request.pty.terminal)
+    return {}
 
 
 async def list_processes(call: Call) -> Json:
     await call.message(Proto)
     listed = []
-    for process in reversed(await call.guest.processes()):
+    for process in reversed(await call.guest.processes(call.limits.max_listing_mb << 20)):
         entry: Json = {"pid": process.pid} | ({"tag": process.tag} if process.tag else {})
         with suppress(ValidationError):  # The note has been in the guest's hands.
             entry["config"] = Config.model_validate_json(process.note).model_dump(exclude_none=True)
@@ -193,7 +215,7 @@ async def stream_input(call: Call) -> AsyncGenerator[Json]:
 async def send_signal(call: Call) -> Json:
     request = await call.message(SendSignal)
     with _naming(request.selector):
-        await call.guest.signal(request.selector, _SIGNALS[request.signal])
+        await call.guest.signal(request.selector, request.number)
     return {}
 
 

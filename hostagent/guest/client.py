@@ -3,18 +3,31 @@
 import ipaddress
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
-from typing import Self
 
 from hostagent.guest.frames import Fields, text, texts, u32, u64
+from hostagent.guest.messages import (
+    Change,
+    ChangeDecoder,
+    Command,
+    Entry,
+    Exit,
+    Metrics,
+    Process,
+    Selector,
+    TerminalSize,
+    Watch,
+)
 from hostagent.guest.streams import Stream, Streams
 from hostagent.network.base import GUEST_ADDRESS
-from ramet.errors import InvalidRequest
+from ramet.errors import InvalidRequest, OverLimit
 
-MAX_LISTING_BYTES = 32 * 1024 * 1024
+__all__ = ["Command", "Entry", "Exit", "Guest", "Metrics", "Op", "Selector"]
+
+MAX_LISTING_BYTES = 32 << 20
 ENTROPY_BYTES = 32
+TO_THE_END = (1 << 63) - 1
 
 
 class Op(IntEnum):
@@ -31,6 +44,7 @@ class Op(IntEnum):
     SIGNAL = 13
     STDIN = 14
     CLOSE_STDIN = 15
+    RESIZE = 16
     STAT = 20
     LIST = 21
     MKDIR = 22
@@ -39,85 +53,16 @@ class Op(IntEnum):
     READ = 25
     WRITE = 26
     CHMOD = 27
-
-
-@dataclass(frozen=True)
-class Command:
-    arguments: Sequence[str]
-    user: str
-    envs: Mapping[str, str]
-    cwd: str = ""
-    """Relative to the user's home."""
-    stdin: bool = False
-    timeout_ms: int = 0
-    tag: str = ""
-    note: str = ""
-    """Kept by the guest and given back in listings, so that it outlives this agent and follows a fork."""
-
-
-@dataclass(frozen=True)
-class Selector:
-    pid: int = 0
-    tag: str = ""
-
-    def encode(self) -> bytes:
-        return u32(self.pid) + text(self.tag)
-
-
-@dataclass(frozen=True)
-class Process:
-    pid: int
-    tag: str
-    note: str
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int | None
-    signal: int | None
-    timed_out: bool
-
-    @classmethod
-    def decode(cls, fields: Fields) -> Self:
-        status, timed_out = fields.u32() & 0xFFFF, bool(fields.u32())
-        if os.WIFEXITED(status):
-            return cls(os.WEXITSTATUS(status), None, False)
-        return cls(None, os.WTERMSIG(status), timed_out)
-
-
-@dataclass(frozen=True)
-class Entry:
-    path: str
-    mode: int
-    followed_mode: int
-    """The mode of what a link leads to, or 0 if it leads nowhere."""
-    size: int
-    modified_s: int
-    modified_ns: int
-    owner: str
-    group: str
-    target: str
-
-    @classmethod
-    def decode(cls, f: Fields) -> Self:
-        return cls(f.text(), f.u32(), f.u32(), f.u64(), f.u64(), f.u32(), f.text(), f.text(), f.text())
-
-
-@dataclass(frozen=True)
-class Metrics:
-    """Ticks of all processors since boot, and bytes. They are the guest's word, and may be anything."""
-
-    cpu_busy: int
-    cpu_total: int
-    memory_total: int
-    memory_used: int
-    memory_cache: int
-    disk_total: int
-    disk_used: int
+    WATCH = 30
+    CHANGES = 31
+    UNWATCH = 32
 
 
 class Guest(Streams):
     """Relative paths start at the user's home. What fails in the guest raises GuestError."""
+
+    on_exit: Callable[[int, str, Exit], None] | None = None
+    """Told the pid, the program and the end of each command that has a note, listened to or not."""
 
     def _start(self, op: Op, *fields: bytes) -> Stream:
         return self.open(b"".join((u32(op), *fields)))
@@ -126,14 +71,18 @@ class Guest(Streams):
         with self._start(op, *fields) as stream:
             return await stream.result()
 
-    async def _collect(self, op: Op, *fields: bytes) -> Fields:
+    async def _collect(self, max_bytes: int, op: Op, *fields: bytes) -> bytes:
         listing = bytearray()
         with self._start(op, *fields) as stream:
             async for chunk in stream.chunks():
                 listing += chunk
-                if len(listing) > MAX_LISTING_BYTES:
-                    raise InvalidRequest(f"The listing is over {MAX_LISTING_BYTES} bytes. Ask for less at a time.")
-        return Fields(bytes(listing))
+                if len(listing) > max_bytes:
+                    raise OverLimit(f"The listing is over {max_bytes >> 20} MiB (RAMET_MAX_LISTING_MB).")
+        return bytes(listing)
+
+    def _notice(self, fields: Fields) -> None:
+        if self.on_exit:
+            self.on_exit(fields.u32(), fields.text(), Exit.decode(fields))
 
     async def ping(self) -> None:
         await self._call(Op.PING)
@@ -174,15 +123,8 @@ class Guest(Streams):
         return self._start(Op.DIAL, u32(port), texts(addresses))
 
     def spawn(self, command: Command) -> Stream:
-        """The stream's info is the pid, its data the output (1 is stdout, 2 stderr), and its result an Exit."""
-        return self._start(
-            Op.SPAWN,
-            *map(text, (command.user, command.cwd, command.tag, command.note)),
-            u32(command.stdin),
-            u64(command.timeout_ms),
-            texts(command.arguments),
-            texts([f"{name}={value}" for name, value in command.envs.items()]),
-        )
+        """The stream's info is the pid, its data the output on each Channel, and its result an Exit."""
+        return self._start(Op.SPAWN, command.encode())
 
     async def run_quietly(self, command: Command) -> Exit:
         with self.spawn(command) as stream:
@@ -194,8 +136,8 @@ class Guest(Streams):
         """Like `spawn`, starting with the last of the output that nobody has heard."""
         return self._start(Op.ATTACH, selector.encode())
 
-    async def processes(self) -> list[Process]:
-        fields, found = await self._collect(Op.PROCESSES), []
+    async def processes(self, max_bytes: int = MAX_LISTING_BYTES) -> list[Process]:
+        fields, found = Fields(await self._collect(max_bytes, Op.PROCESSES)), []
         while fields:
             found.append(Process(fields.u32(), fields.text(), fields.text()))
         return found
@@ -209,11 +151,14 @@ class Guest(Streams):
     async def close_stdin(self, selector: Selector) -> None:
         await self._call(Op.CLOSE_STDIN, selector.encode())
 
+    async def resize(self, selector: Selector, size: TerminalSize) -> None:
+        await self._call(Op.RESIZE, size.encode(), selector.encode())
+
     async def stat(self, user: str, path: str) -> Entry:
         return Entry.decode(await self._call(Op.STAT, text(user), text(path)))
 
-    async def list_directory(self, user: str, path: str, depth: int) -> list[Entry]:
-        fields, found = await self._collect(Op.LIST, u32(depth), text(user), text(path)), []
+    async def list_directory(self, user: str, path: str, depth: int, max_bytes: int = MAX_LISTING_BYTES) -> list[Entry]:
+        fields, found = Fields(await self._collect(max_bytes, Op.LIST, u32(depth), text(user), text(path))), []
         while fields:
             found.append(Entry.decode(fields))
         return found
@@ -230,10 +175,28 @@ class Guest(Streams):
     async def remove(self, user: str, path: str) -> None:
         await self._call(Op.REMOVE, text(user), text(path))
 
-    def read_file(self, user: str, path: str) -> Stream:
-        """The stream's info is the absolute path."""
-        return self._start(Op.READ, text(user), text(path))
+    def read_file(self, user: str, path: str, start: int = 0, length: int = TO_THE_END) -> Stream:
+        """The stream's info is the absolute path and the size. A negative `start` counts from the end.
 
-    def write_file(self, user: str, path: str) -> Stream:
+        A size of 0 is not to be believed, as with files in /proc. Such a file is sent whole.
+        """
+        return self._start(Op.READ, u64(start % (1 << 64)), u64(length), text(user), text(path))
+
+    def write_file(self, user: str, path: str, metadata: Mapping[str, str] | None = None) -> Stream:
         """The stream's info is the absolute path. A new file is removed again unless the stream is finished."""
-        return self._start(Op.WRITE, text(user), text(path))
+        pairs = [text(key) + text(value) for key, value in (metadata or {}).items()]
+        return self._start(Op.WRITE, u32(len(pairs)), *pairs, text(user), text(path))
+
+    def watch(self, watch: Watch) -> Stream:
+        """The stream's info says that the watch has begun, and its data is for a ChangeDecoder."""
+        return self._start(Op.WATCH, text(""), watch.encode())
+
+    async def add_watcher(self, name: str, watch: Watch) -> None:
+        """The guest keeps it, so it outlives this agent and follows a fork."""
+        await self._call(Op.WATCH, text(name), watch.encode())
+
+    async def take_changes(self, name: str, max_bytes: int) -> list[Change]:
+        return ChangeDecoder().feed(await self._collect(max_bytes, Op.CHANGES, text(name)))
+
+    async def remove_watcher(self, name: str) -> None:
+        await self._call(Op.UNWATCH, text(name))

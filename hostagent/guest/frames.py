@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
+from ramet.blame import Blame
 from ramet.errors import InvalidRequest, RametError
 
 VERSION = 1
@@ -23,9 +24,10 @@ PADDING = bytes(MAX_PAYLOAD + FRAMING)
 
 
 class ProtocolError(RametError):
-    """The guest sent something that guestd never would."""
+    """The guest sent something that guestd never would. Root in the guest can bring that about."""
 
     code = "guest_protocol"
+    blame = Blame.UNKNOWN
 
 
 class Kind(IntEnum):

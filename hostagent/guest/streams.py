@@ -1,6 +1,7 @@
 """Many requests over one link, each with flow control of its own."""
 
 import asyncio
+import errno
 import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -22,7 +23,9 @@ from hostagent.guest.link import Link
 from ramet.blame import Blame
 from ramet.errors import InvalidRequest, RametError
 
-NO_SUCH_USER = 1000
+NO_SUCH_USER, WATCH_OVERFLOW, TOO_MANY_WATCHERS, TOO_MANY_DIRECTORIES = range(1000, 1004)
+# A disk that fails under the guest looks like these, and so do a host and a guestd that disagree.
+_MAYBE_OURS = (errno.EIO, errno.EROFS, errno.EUCLEAN, errno.EBADMSG, errno.ENOSYS, errno.EPROTO)
 
 
 class GuestError(RametError):
@@ -31,14 +34,22 @@ class GuestError(RametError):
     code = "guest_error"
     blame = Blame.WORKLOAD
 
-    def __init__(self, message: str, number: int = 0) -> None:
+    def __init__(self, message: str, number: int = 0, subject: str = "") -> None:
         super().__init__(message)
-        self.number = number
+        self.number, self.subject = number, subject
 
-    @classmethod
-    def about(cls, subject: str, number: int) -> Self:
+    @staticmethod
+    def about(subject: str, number: int) -> "GuestError":
         cause = "no such user" if number == NO_SUCH_USER else os.strerror(number & 0xFFFF).lower()
-        return cls(f"{subject}: {cause}" if subject else cause, number)
+        kind = GuestFault if number in _MAYBE_OURS else GuestError
+        return kind(f"{subject}: {cause}" if subject else cause, number, subject)
+
+
+class GuestFault(GuestError):
+    """It failed in a way that the workload alone seldom brings about."""
+
+    code = "guest_fault"
+    blame = Blame.UNKNOWN
 
 
 class Stream:
@@ -165,12 +176,17 @@ class Streams:
     def _receive(self, frame: Frame) -> None:
         if stream := self._open.get(frame.stream):
             stream.receive(frame)
+        elif (frame.stream, frame.kind) == (0, Kind.INFO):
+            self._notice(Fields(frame.payload))
+
+    def _notice(self, fields: Fields) -> None:
+        """What the guest says unasked."""
 
     def open(self, request: bytes) -> Stream:
         if self._closed:
             raise copy(self._closed)
         if len(request) > MAX_REQUEST:
-            raise InvalidRequest(f"The request is over {MAX_REQUEST} bytes.")
+            raise InvalidRequest(f"The request is over {MAX_REQUEST} bytes, the most that a guest takes.")
         while not self._last_id or self._last_id in self._open:
             self._last_id = (self._last_id + 1) & 0xFFFFFFFF
         identifier, self._last_id = self._last_id, (self._last_id + 1) & 0xFFFFFFFF

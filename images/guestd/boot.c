@@ -48,9 +48,11 @@ static void grow_root_disk(void) {
     close(root);
 }
 
-/* Old images keep the directory in /var/run, and link to it from here. */
 static void mount_run(unsigned long flags) {
     char real[PATH_MAX];
+    /* Container images keep files there, which a tmpfs would hide. */
+    if (!access("/run/.on-disk", F_OK)) return;
+    /* Old ones keep the directory in /var/run, and link to it from here. */
     bool elsewhere = realpath("/run", real) && !strcmp(real, "/var/run");
     mount_at("tmpfs", elsewhere ? real : "/run", flags, "mode=755");
 }
@@ -64,6 +66,13 @@ static void enter_root_disk(void) {
     if (mount("/dev", "/disk/dev", NULL, MS_MOVE, NULL) || chdir("/disk") || mount(".", "/", NULL, MS_MOVE, NULL) ||
         chroot(".") || chdir("/"))
         die("switch to the root disk");
+}
+
+/* The default follows the size of memory, and in a small guest one node_modules is past it. */
+static void allow_many_watches(void) {
+    int fd = open("/proc/sys/fs/inotify/max_user_watches", O_WRONLY | O_CLOEXEC);
+    if (dprintf(fd, "%d", 1 << 20) < 0) perror("guestd: raise max_user_watches");
+    close(fd);
 }
 
 void boot(void) {
@@ -81,12 +90,14 @@ void boot(void) {
     mount_at("devpts", "/dev/pts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666");
     mount_at("tmpfs", "/dev/shm", inert, "mode=1777");
     mount_run(inert);
+    if (!mkdir("/run/lock", 0)) chmod("/run/lock", 01777);
     if (!mkdir("/tmp", 0)) chmod("/tmp", 01777);
     if (symlink("/proc/self/fd", "/dev/fd") || symlink("fd/0", "/dev/stdin") || symlink("fd/1", "/dev/stdout") ||
-        symlink("fd/2", "/dev/stderr") || mkdir("/run/lock", 0) || chmod("/run/lock", 01777))
-        die("populate /dev and /run");
+        symlink("fd/2", "/dev/stderr"))
+        die("populate /dev");
     mkdir("/sys/fs/cgroup/workload", 0755);
     workload_cgroup = open("/sys/fs/cgroup/workload", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (workload_cgroup < 0) die("make the workload's cgroup");
+    allow_many_watches();
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 1048576});
 }

@@ -3,40 +3,11 @@
 #include <dirent.h>
 #include <ftw.h>
 
-struct target { struct user user; char path[PATH_MAX]; };
-
-static bool get_target(struct stream *s, struct reader *r, struct target *t) {
+bool get_target(struct stream *s, struct reader *r, struct target *t) {
     const char *user = get_text(r), *path = get_text(r);
     if (stream_malformed(s, r) || !user_find(s, user, &t->user) || !user_resolve(s, &t->user, path, t->path)) return false;
     s->path = must(strdup(t->path));
     return true;
-}
-
-/* Looking a name up reads a whole file, and neighbours mostly have the same owner. */
-struct owner { bool known; uid_t uid; gid_t gid; const char *user, *group; };
-
-static int put_entry(struct buffer *b, const char *path, struct stat *own, struct owner *last) {
-    struct stat followed;
-    char target[PATH_MAX] = "";
-    if (lstat(path, own)) return errno;
-    followed = *own;
-    if (S_ISLNK(own->st_mode) && (stat(path, &followed) || !realpath(path, target))) {
-        followed.st_mode = 0;
-        ssize_t size = readlink(path, target, sizeof target - 1);
-        target[size < 0 ? 0 : size] = 0;
-    }
-    if (!last->known || last->uid != own->st_uid || last->gid != own->st_gid)
-        *last = (struct owner){true, own->st_uid, own->st_gid, user_name(own->st_uid), group_name(own->st_gid)};
-    put_text(b, path);
-    put_u32(b, own->st_mode);
-    put_u32(b, followed.st_mode);
-    put_u64(b, (uint64_t)own->st_size);
-    put_u64(b, (uint64_t)own->st_mtim.tv_sec);
-    put_u32(b, (uint32_t)own->st_mtim.tv_nsec);
-    put_text(b, last->user);
-    put_text(b, last->group);
-    put_text(b, target);
-    return 0;
 }
 
 static void answer_with_entry(struct stream *s, const char *path) {
@@ -155,41 +126,65 @@ void op_remove(struct stream *s, struct reader *r) {
     }
 }
 
-static void send_path(struct stream *s) {
-    struct buffer info = {0};
-    put_text(&info, s->path);
-    stream_info(s, &info);
-}
-
+/* Sends `length` bytes from `start`, which counts from the end if it is negative. */
 void op_read(struct stream *s, struct reader *r) {
     struct target t;
     struct stat status;
+    int64_t start = (int64_t)get_u64(r);
+    uint64_t length = get_u64(r);
     if (!get_target(s, r, &t)) return;
     s->source = open(t.path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
-    if (s->source < 0 || fstat(s->source, &status)) {
-        stream_fail(s, errno, t.path);
-    } else if (!S_ISREG(status.st_mode)) {
-        stream_fail(s, S_ISDIR(status.st_mode) ? EISDIR : ENXIO, t.path);
-    } else {
-        send_path(s);
-        s->answered = true;
+    int error = s->source < 0 || fstat(s->source, &status) ? errno : 0;
+    if (!error && !S_ISREG(status.st_mode)) error = S_ISDIR(status.st_mode) ? EISDIR : ENXIO;
+    if (error) {
+        stream_fail(s, error, t.path);
+        return;
     }
+    /* A file in /proc or /sys has no blocks, and a size that means nothing. Such a file is sent whole. */
+    int64_t size = status.st_blocks || status.st_size > 64 * 1024 ? status.st_size : 0;
+    if (size) {
+        if (start < 0) start = size + start < 0 ? 0 : size + start;
+        if (start > size) start = size;
+        s->source_left = length < (uint64_t)(size - start) ? length : (uint64_t)(size - start);
+        lseek(s->source, start, SEEK_SET);
+    }
+    struct buffer info = {0};
+    put_text(&info, t.path);
+    put_u64(&info, (uint64_t)size);
+    stream_info(s, &info);
+    s->answered = true;
+}
+
+/* The content goes last, so that a file is still whole if its metadata is refused. */
+static int start_over(struct stream *s, const struct user *user, struct reader *metadata) {
+    struct stat status;
+    if (fstat(s->sink, &status)) return errno;
+    if (!S_ISREG(status.st_mode)) return 0;
+    int error = replace_metadata(s->sink, metadata);
+    if (error) return error;
+    /* Files in /proc and /sys have no owner to set. */
+    if (fchown(s->sink, user->uid, user->gid) && s->created) return errno;
+    return status.st_size && ftruncate(s->sink, 0) ? errno : 0;
 }
 
 void op_write(struct stream *s, struct reader *r) {
     const int flags = O_WRONLY | O_CREAT | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
     struct target t;
-    struct stat status;
+    struct reader metadata = *r;
+    for (uint64_t texts = 2 * (uint64_t)get_u32(r); texts && !r->bad; texts--) get_text(r);
     if (!get_target(s, r, &t)) return;
     int error = make_parents(t.path, &t.user);
     if (!error) {
         s->sink = open(t.path, flags | O_EXCL, 0644);
         s->created = s->sink >= 0;
-        if (s->sink < 0 && errno == EEXIST) s->sink = open(t.path, flags | O_TRUNC, 0644);
-        if (s->sink < 0 || fstat(s->sink, &status)) error = errno;
-        /* Files in /proc and /sys have no owner to set. */
-        else if (S_ISREG(status.st_mode) && fchown(s->sink, t.user.uid, t.user.gid) && s->created) error = errno;
+        if (s->sink < 0 && errno == EEXIST) s->sink = open(t.path, flags, 0644);
+        error = s->sink < 0 ? errno : start_over(s, &t.user, &metadata);
     }
-    if (error) stream_fail(s, error, t.path);
-    else send_path(s);
+    if (error) {
+        stream_fail(s, error, t.path);
+        return;
+    }
+    struct buffer info = {0};
+    put_text(&info, t.path);
+    stream_info(s, &info);
 }

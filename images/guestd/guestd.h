@@ -22,15 +22,18 @@ enum {
     MAX_REQUEST = 4 * 1024 * 1024,
     WINDOW = 256 * 1024, /* the credit that a stream starts with, each way */
     DATA_OVERHEAD = 32,  /* what a DATA frame costs on top of its payload, so that tiny frames are bounded too */
-    E_NO_USER = 1000,    /* the one error that has no errno */
 };
+
+/* Errors that have no errno. */
+enum { E_NO_USER = 1000, E_WATCH_OVERFLOW, E_TOO_MANY_WATCHERS, E_TOO_MANY_DIRECTORIES };
 
 enum kind { HELLO = 1, WELCOME, ACK, OPEN_PART, OPEN, INFO, DATA, CREDIT, END_OF_DATA, DONE, CANCEL };
 
 enum op {
     OP_PING = 1, OP_WAKE, OP_FREEZE, OP_SYNC, OP_NETWORK, OP_METRICS, OP_DIAL,
-    OP_SPAWN = 10, OP_ATTACH, OP_PROCESSES, OP_SIGNAL, OP_STDIN, OP_CLOSE_STDIN,
+    OP_SPAWN = 10, OP_ATTACH, OP_PROCESSES, OP_SIGNAL, OP_STDIN, OP_CLOSE_STDIN, OP_RESIZE,
     OP_STAT = 20, OP_LIST, OP_MKDIR, OP_MOVE, OP_REMOVE, OP_READ, OP_WRITE, OP_CHMOD,
+    OP_WATCH = 30, OP_CHANGES, OP_UNWATCH,
 };
 
 /* buffer.c: a queue of bytes, and the fields that messages are made of. */
@@ -85,6 +88,7 @@ struct stream {
     int64_t credit;
     bool finished;
     int source;           /* copied to the host */
+    uint64_t source_left; /* how much more of it is wanted */
     struct buffer outbox; /* sent before the source */
     bool answered;        /* DONE follows once outbox, source and worker have ended */
     pid_t worker;
@@ -120,23 +124,49 @@ const char *group_name(gid_t gid);
 
 /* Operations. Each reads its arguments and ends the stream, now or later. */
 typedef void op_fn(struct stream *s, struct reader *r);
-op_fn op_wake, op_freeze, op_sync, op_network;                                  /* machine.c */
-op_fn op_metrics;                                                               /* metrics.c */
-op_fn op_dial;                                                                  /* dial.c */
-op_fn op_spawn;                                                                 /* spawn.c */
-op_fn op_attach, op_processes, op_signal, op_stdin, op_close_stdin;             /* processes.c */
-op_fn op_stat, op_list, op_mkdir, op_move, op_remove, op_read, op_write;        /* files.c */
-op_fn op_chmod;
+op_fn op_wake, op_freeze, op_sync, op_network;                                     /* machine.c */
+op_fn op_metrics;                                                                  /* metrics.c */
+op_fn op_dial;                                                                     /* dial.c */
+op_fn op_spawn;                                                                    /* spawn.c */
+op_fn op_attach, op_processes, op_signal, op_stdin, op_close_stdin, op_resize;     /* processes.c */
+op_fn op_stat, op_list, op_mkdir, op_move, op_remove, op_read, op_write, op_chmod; /* files.c */
+op_fn op_watch, op_changes, op_unwatch;                                            /* watchers.c */
+
+/* files.c, entries.c */
+struct target { struct user user; char path[PATH_MAX]; };
+/* Looking a name up reads a whole file, and neighbours mostly have the same owner. */
+struct owner { bool known; uid_t uid; gid_t gid; const char *user, *group; };
+bool get_target(struct stream *s, struct reader *r, struct target *t);
+int put_entry(struct buffer *b, const char *path, struct stat *own, struct owner *last);
+int replace_metadata(int fd, struct reader *r);
+
+/* tree.c, watchers.c */
+enum change { CREATED = 1, WRITTEN, REMOVED, RENAMED, ATTRIBUTES_CHANGED };
+struct tree {
+    int fd;
+    char *root;
+    bool recursive;
+    size_t max_directories;
+    struct buffer directories;
+    int (*changed)(struct tree *t, enum change change, const char *name);
+};
+bool join_path(char joined[PATH_MAX], const char *directory, const char *name);
+int tree_open(struct tree *t);
+int tree_read(struct tree *t);
+void tree_close(struct tree *t);
+void watchers_watch(void);
+void watchers_stream_ended(const struct stream *s);
 
 /* dial.c */
 ready_fn dial_ready;
 void dial_advance(struct stream *s);
 
 /* metrics.c */
-bool read_small_file(const char *path, char *text, size_t capacity);
-uint64_t read_counter(const char *path, const char *name);
+void kernel_log_watch(void);
+uint64_t count_oom_kills(bool up_to_date);
 
-/* processes.c */
+/* processes.c, output.c */
+#define EACH_LISTENER(s, p) for (struct stream *s = streams; s; s = s->next) if (s->process == (p))
 struct output { struct process *process; int fd; uint8_t channel; size_t owed; };
 struct process {
     struct process *next;
@@ -146,18 +176,21 @@ struct process {
     int input;
     struct output outputs[2];
     struct buffer backlog; /* output that came while nobody listened */
-    size_t backlog_cost;
-    uint64_t deadline_ms;
-    bool exited, ended, timed_out, stillborn;
+    size_t max_backlog;
+    uint64_t deadline_ms, earlier_oom_kills;
+    bool has_terminal, exited, ended, end_heard, killed, timed_out, out_of_memory, stillborn;
     int status;
 };
 struct spawn_failure { int error; bool in_cwd; };
 void processes_add(struct process *p);
 void processes_watch(void);
 void processes_reaped(pid_t pid, int status);
+void output_settle(struct process *p);
+void output_advance(struct process *p);
 
 /* boot.c, machine.c */
 extern bool is_init; /* false when run as an ordinary program, where the machine is not ours to change */
 extern int workload_cgroup;
+extern bool workload_frozen;
 void boot(void);
 _Noreturn void die(const char *what);

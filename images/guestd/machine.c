@@ -11,6 +11,7 @@
 enum { ENTROPY_SIZE = 32 };
 
 int workload_cgroup = -1;
+bool workload_frozen;
 
 static bool refused(struct stream *s, const struct reader *r) {
     if (stream_malformed(s, r)) return true;
@@ -22,7 +23,9 @@ static bool refused(struct stream *s, const struct reader *r) {
 static bool set_frozen(bool frozen) {
     static int control = -1;
     if (control < 0) control = openat(workload_cgroup, "cgroup.freeze", O_WRONLY | O_CLOEXEC);
-    return pwrite(control, frozen ? "1" : "0", 1, 0) == 1;
+    if (pwrite(control, frozen ? "1" : "0", 1, 0) != 1) return false;
+    workload_frozen = frozen;
+    return true;
 }
 
 static bool reseed(const uint8_t *entropy) {

@@ -75,7 +75,9 @@ static void turn(void) {
     buffer_drop(&callbacks, buffer_size(&callbacks));
     deadline_ms = 0;
     watch(signals, POLLIN, on_signal, NULL);
+    kernel_log_watch();
     processes_watch();
+    watchers_watch();
     streams_watch();
     transport_flush();
     transport_watch();

@@ -1,16 +1,12 @@
-/* The processes that the host started: their output, their input, their end. */
+/* The processes that the host started: their input, their signals, their end. */
 #include "guestd.h"
 #include <dirent.h>
 #include <sys/ioctl.h>
 
-enum {
-    MAX_BACKLOG = 128 * 1024, /* under WINDOW, so that a new listener can take it all at once */
-    KEPT_AFTER_END = 128,     /* how many ended processes can still be attached to */
-};
+/* How many ended processes can still be attached to, and how much of their output is kept. */
+enum { KEPT_IF_HEARD = 128, KEPT_IF_UNHEARD = 1024, KEPT_BACKLOGS = 16 };
 
 static struct process *processes; /* newest first, by start or by end */
-
-#define EACH_LISTENER(s, p) for (struct stream *s = streams; s; s = s->next) if (s->process == (p))
 
 void processes_add(struct process *p) {
     p->next = processes;
@@ -23,11 +19,20 @@ static void send_start(struct stream *s, const struct process *p) {
     stream_info(s, &info);
 }
 
-static void send_end(struct stream *s, const struct process *p) {
-    struct buffer result = {0};
-    put_u32(&result, (uint32_t)p->status);
-    put_u32(&result, p->timed_out);
-    stream_done(s, &result);
+static void put_end(struct buffer *b, const struct process *p) {
+    put_u32(b, (uint32_t)p->status);
+    put_u32(b, p->timed_out);
+    put_u32(b, p->out_of_memory);
+}
+
+/* On no stream, since the host logs an end whether or not anybody listens. */
+static void announce_end(const struct process *p) {
+    struct buffer notice = {0};
+    put_u32(&notice, (uint32_t)p->pid);
+    put_text(&notice, p->program);
+    put_end(&notice, p);
+    link_send(INFO, 0, 0, buffer_data(&notice), buffer_size(&notice));
+    buffer_free(&notice);
 }
 
 /* Signals the whole session, as a shell may have put its jobs in groups of their own. Who called setsid has left it. */
@@ -55,69 +60,16 @@ static void on_report(void *owner) {
     }
 }
 
-/* The slowest listener sets the pace. With none, output flows freely into the backlog. */
-static size_t readable(const struct output *o) {
-    int64_t most = MAX_PAYLOAD;
-    EACH_LISTENER(s, o->process) if (s->credit < most) most = s->credit;
-    if (o->process->exited && !o->process->ended && (int64_t)o->owed < most) most = (int64_t)o->owed;
-    return most > 0 ? (size_t)most : 0;
-}
-
-static size_t pop_backlog(struct process *p, uint8_t *channel, const uint8_t **data) {
-    struct reader r = {buffer_data(&p->backlog), buffer_size(&p->backlog), false};
-    *channel = (uint8_t)get_u32(&r);
-    size_t size = get_u32(&r);
-    *data = get_raw(&r, size);
-    buffer_drop(&p->backlog, buffer_size(&p->backlog) - r.left);
-    p->backlog_cost -= size + DATA_OVERHEAD;
-    return size;
-}
-
-static void push_backlog(struct process *p, uint8_t channel, const uint8_t *data, size_t size) {
-    uint8_t dropped_channel;
-    const uint8_t *dropped;
-    while (p->backlog_cost + size + DATA_OVERHEAD > MAX_BACKLOG) pop_backlog(p, &dropped_channel, &dropped);
-    put_u32(&p->backlog, channel);
-    put_u32(&p->backlog, (uint32_t)size);
-    put_raw(&p->backlog, data, size);
-    p->backlog_cost += size + DATA_OVERHEAD;
-}
-
-static void on_output(void *owner) {
-    struct output *o = owner;
-    static uint8_t chunk[MAX_PAYLOAD];
-    size_t most = readable(o);
-    if (!most) return;
-    ssize_t size = read(o->fd, chunk, most);
-    if (size < 0 && errno == EAGAIN && !o->owed) return;
-    if (size <= 0) {
-        if (size == 0 || errno != EAGAIN) close_fd(&o->fd);
-        o->owed = 0;
-        return;
-    }
-    /* A child that outlives the command may go on printing. Closing the pipe would kill it with SIGPIPE. */
-    if (o->process->ended) return;
-    if (o->process->exited) o->owed -= (size_t)size;
-    bool heard = false;
-    EACH_LISTENER(s, o->process) {
-        stream_data(s, o->channel, chunk, (size_t)size);
-        heard = true;
-    }
-    if (!heard) push_backlog(o->process, o->channel, chunk, (size_t)size);
-}
-
 void processes_reaped(pid_t pid, int status) {
     for (struct process **at = &processes, *p; (p = *at); at = &p->next) {
         if (p->pid != pid || p->exited) continue;
         p->exited = true;
         p->status = status;
         close_fd(&p->input);
-        /* The command's output is what its pipes hold now. Waiting for them to close would wait for its children. */
-        for (int i = 0; i < 2; i++) {
-            int held = 0;
-            if (p->outputs[i].fd >= 0) ioctl(p->outputs[i].fd, FIONREAD, &held);
-            p->outputs[i].owed = (size_t)held;
-        }
+        /* A shell passes on the death of its child as a status. */
+        bool by_sigkill = WIFEXITED(status) ? WEXITSTATUS(status) == 128 + SIGKILL : WTERMSIG(status) == SIGKILL;
+        p->out_of_memory = by_sigkill && !p->killed && count_oom_kills(true) > p->earlier_oom_kills;
+        output_settle(p);
         *at = p->next;
         processes_add(p);
         return;
@@ -128,11 +80,22 @@ static void advance(struct process *p) {
     if (!p->exited && p->deadline_ms && now_ms() >= p->deadline_ms) {
         signal_session(p->pid, SIGKILL);
         p->deadline_ms = 0;
-        p->timed_out = true;
+        p->timed_out = p->killed = true;
     }
+    output_advance(p);
     if (p->exited && !p->ended && p->report < 0 && !p->outputs[0].owed && !p->outputs[1].owed) {
         p->ended = true;
-        EACH_LISTENER(s, p) send_end(s, p);
+        if (*p->note && !p->stillborn) announce_end(p);
+        free(p->note);
+        p->note = NULL;
+        output_advance(p);
+    }
+    if (!p->ended || buffer_size(&p->backlog)) return;
+    EACH_LISTENER(s, p) {
+        struct buffer result = {0};
+        put_end(&result, p);
+        stream_done(s, &result);
+        p->end_heard = true;
     }
 }
 
@@ -145,20 +108,26 @@ static void release(struct process *p) {
     free(p);
 }
 
+static bool is_listened_to(const struct process *p) {
+    EACH_LISTENER(s, p) return true;
+    return false;
+}
+
 void processes_watch(void) {
-    size_t ended = 0;
+    size_t heard = 0, unheard = 0, kept_bytes = 0;
     for (struct process **at = &processes, *p; (p = *at);) {
         advance(p);
-        bool silent = p->outputs[0].fd < 0 && p->outputs[1].fd < 0;
-        if (p->ended && silent && (p->stillborn || ++ended > KEPT_AFTER_END)) {
-            *at = p->next;
-            release(p);
-            continue;
+        if (p->ended && !is_listened_to(p)) {
+            if ((kept_bytes += buffer_size(&p->backlog)) > KEPT_BACKLOGS * p->max_backlog) buffer_free(&p->backlog);
+            bool silent = p->outputs[0].fd < 0 && p->outputs[1].fd < 0;
+            if (silent && (p->stillborn || (p->end_heard ? ++heard > KEPT_IF_HEARD : ++unheard > KEPT_IF_UNHEARD))) {
+                *at = p->next;
+                release(p);
+                continue;
+            }
         }
         if (!p->exited && p->deadline_ms) watch_deadline(p->deadline_ms);
         watch(p->report, POLLIN, on_report, p);
-        for (struct output *o = p->outputs; p->report < 0 && o < p->outputs + 2; o++)
-            if (o->fd >= 0 && readable(o)) watch(o->fd, POLLIN, on_output, o);
         at = &p->next;
     }
 }
@@ -183,14 +152,6 @@ void op_attach(struct stream *s, struct reader *r) {
     if (!p) return;
     s->process = p;
     if (p->report < 0) send_start(s, p);
-    while (p->backlog_cost) {
-        uint8_t channel;
-        const uint8_t *data;
-        size_t size = pop_backlog(p, &channel, &data);
-        stream_data(s, channel, data, size);
-    }
-    buffer_free(&p->backlog);
-    if (p->ended) send_end(s, p);
 }
 
 void op_processes(struct stream *s, struct reader *r) {
@@ -209,6 +170,7 @@ void op_signal(struct stream *s, struct reader *r) {
     struct process *p = selected(s, r, false);
     if (!p) return;
     signal_session(p->pid, number);
+    p->killed |= number == SIGKILL;
     stream_done(s, NULL);
 }
 
@@ -222,6 +184,20 @@ void op_stdin(struct stream *s, struct reader *r) {
 void op_close_stdin(struct stream *s, struct reader *r) {
     struct process *p = selected(s, r, false);
     if (!p) return;
+    if (p->has_terminal) {
+        stream_fail(s, EINVAL, "terminal");
+        return;
+    }
     close_fd(&p->input);
     stream_done(s, NULL);
+}
+
+void op_resize(struct stream *s, struct reader *r) {
+    struct winsize size = {0};
+    size.ws_col = (unsigned short)get_u32(r);
+    size.ws_row = (unsigned short)get_u32(r);
+    struct process *p = selected(s, r, false);
+    if (!p) return;
+    if (!p->has_terminal || ioctl(p->input, TIOCSWINSZ, &size)) stream_fail(s, ENOTTY, "terminal");
+    else stream_done(s, NULL);
 }

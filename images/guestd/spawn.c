@@ -1,9 +1,12 @@
 /* Starting a process. */
 #include "guestd.h"
 #include <grp.h>
+#include <sys/ioctl.h>
 #include <sys/syscall.h>
+#include <termios.h>
 
-enum { WANTS_STDIN = 1, MAX_GROUPS = 256, USER_VARIABLES = 3 };
+enum { WANTS_STDIN = 1, WANTS_TERMINAL = 2, MAX_GROUPS = 256, USER_VARIABLES = 3 };
+enum { STDOUT_CHANNEL = 1, STDERR_CHANNEL, TERMINAL_CHANNEL };
 enum { IN, OUT, ERR, REPORT, PIPES };
 
 struct launch {
@@ -12,6 +15,8 @@ struct launch {
     int group_count;
     char cwd[PATH_MAX];
     const char **arguments, **environment;
+    uint32_t flags;
+    struct winsize size;
     int pipes[PIPES][2];
 };
 
@@ -57,6 +62,7 @@ static _Noreturn void run_child(struct launch *l) {
     dup2(l->pipes[IN][0], 0);
     dup2(l->pipes[OUT][1], 1);
     dup2(l->pipes[ERR][1], 2);
+    if (l->flags & WANTS_TERMINAL) ioctl(0, TIOCSCTTY, 0);
     /* Opening /dev/stdout checks the owner of the pipe behind it. */
     for (int pipe = IN; pipe <= ERR; pipe++)
         if (l->pipes[pipe][1] >= 0 && fchown(pipe, l->user.uid, l->user.gid)) break;
@@ -75,11 +81,37 @@ static int take(int *fd) {
     return taken;
 }
 
-static struct process *launch(struct stream *s, struct launch *l, bool wants_stdin) {
+/* Its two sides stand in for the ends of the three pipes. */
+static bool open_terminal(struct launch *l) {
+    const int flags = O_RDWR | O_NOCTTY | O_CLOEXEC;
+    struct termios modes;
+    int outside = l->pipes[OUT][0] = open("/dev/ptmx", flags);
+    if (outside < 0 || unlockpt(outside) || ioctl(outside, TIOCSWINSZ, &l->size)) return false;
+    const char *name = ptsname(outside);
+    int inside = l->pipes[IN][0] = name ? open(name, flags) : -1;
+    if (inside < 0 || tcgetattr(inside, &modes)) return false;
+    modes.c_iflag |= IUTF8;
+    return !tcsetattr(inside, TCSANOW, &modes) && (l->pipes[IN][1] = fcntl(outside, F_DUPFD_CLOEXEC, 3)) >= 0 &&
+           (l->pipes[OUT][1] = fcntl(inside, F_DUPFD_CLOEXEC, 3)) >= 0 &&
+           (l->pipes[ERR][1] = fcntl(inside, F_DUPFD_CLOEXEC, 3)) >= 0;
+}
+
+static bool open_pipes(struct launch *l) {
+    bool has_input = l->flags & WANTS_STDIN ? !pipe2(l->pipes[IN], O_CLOEXEC)
+                                            : (l->pipes[IN][0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0;
+    return has_input && !pipe2(l->pipes[OUT], O_CLOEXEC) && !pipe2(l->pipes[ERR], O_CLOEXEC);
+}
+
+static struct process *launch(struct stream *s, struct launch *l) {
     struct process *p = NULL;
+    bool has_terminal = l->flags & WANTS_TERMINAL;
+    /* An image with no bash is asked for it at every command, which should not cost a fork. */
+    if (l->arguments[0][0] == '/' && access(l->arguments[0], F_OK)) {
+        stream_fail(s, errno, l->arguments[0]);
+        return NULL;
+    }
     memset(l->pipes, -1, sizeof l->pipes);
-    bool ready = wants_stdin || (l->pipes[IN][0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0;
-    for (int i = wants_stdin ? IN : OUT; ready && i < PIPES; i++) ready = !pipe2(l->pipes[i], O_CLOEXEC);
+    bool ready = (has_terminal ? open_terminal(l) : open_pipes(l)) && !pipe2(l->pipes[REPORT], O_CLOEXEC);
     pid_t pid = ready ? fork_into_workload() : -1;
     if (pid == 0) run_child(l);
     if (pid < 0) {
@@ -92,7 +124,10 @@ static struct process *launch(struct stream *s, struct launch *l, bool wants_std
             .cwd = must(strdup(l->cwd)),
             .report = take(&l->pipes[REPORT][0]),
             .input = take(&l->pipes[IN][1]),
-            .outputs = {{p, take(&l->pipes[OUT][0]), 1, 0}, {p, take(&l->pipes[ERR][0]), 2, 0}},
+            .outputs = {{p, take(&l->pipes[OUT][0]), has_terminal ? TERMINAL_CHANNEL : STDOUT_CHANNEL, 0},
+                        {p, take(&l->pipes[ERR][0]), STDERR_CHANNEL, 0}},
+            .has_terminal = has_terminal,
+            .earlier_oom_kills = count_oom_kills(false),
         };
     }
     for (int i = 0; i < 2 * PIPES; i++) close_fd(&l->pipes[i / 2][i % 2]);
@@ -103,13 +138,18 @@ void op_spawn(struct stream *s, struct reader *r) {
     static struct launch l;
     static char variables[USER_VARIABLES][PATH_MAX + 16];
     const char *user = get_text(r), *cwd = get_text(r), *tag = get_text(r), *note = get_text(r);
-    uint32_t flags = get_u32(r);
+    l.flags = get_u32(r);
+    l.size.ws_col = (unsigned short)get_u32(r);
+    l.size.ws_row = (unsigned short)get_u32(r);
+    uint32_t max_backlog = get_u32(r);
     uint64_t timeout_ms = get_u64(r);
     l.arguments = get_list(r, 0);
     l.environment = get_list(r, USER_VARIABLES);
     if (!l.arguments[0]) r->bad = true;
 
     if (!stream_malformed(s, r) && user_find(s, user, &l.user) && user_resolve(s, &l.user, cwd, l.cwd)) {
+        /* Accounts such as nobody have a home that does not exist. */
+        if (!*cwd && access(l.cwd, F_OK)) strcpy(l.cwd, "/");
         l.group_count = MAX_GROUPS;
         if (l.user.group_named || getgrouplist(l.user.name, l.user.gid, l.groups, &l.group_count) < 0) {
             l.groups[0] = l.user.gid;
@@ -118,10 +158,11 @@ void op_spawn(struct stream *s, struct reader *r) {
         set_default(l.environment, variables[0], "HOME=", l.user.home);
         set_default(l.environment, variables[1], "USER=", l.user.name);
         set_default(l.environment, variables[2], "LOGNAME=", l.user.name);
-        struct process *p = launch(s, &l, flags & WANTS_STDIN);
+        struct process *p = launch(s, &l);
         if (p) {
             p->tag = must(strdup(tag));
             p->note = must(strdup(note));
+            p->max_backlog = max_backlog;
             p->deadline_ms = timeout_ms ? now_ms() + timeout_ms : 0;
             s->process = p;
             processes_add(p);

@@ -17,13 +17,15 @@ static op_fn *const operations[] = {
     [OP_SIGNAL] = op_signal, [OP_STDIN] = op_stdin, [OP_CLOSE_STDIN] = op_close_stdin, [OP_STAT] = op_stat,
     [OP_LIST] = op_list, [OP_MKDIR] = op_mkdir, [OP_MOVE] = op_move, [OP_REMOVE] = op_remove,
     [OP_READ] = op_read, [OP_WRITE] = op_write, [OP_CHMOD] = op_chmod, [OP_METRICS] = op_metrics,
-    [OP_DIAL] = op_dial,
+    [OP_DIAL] = op_dial, [OP_RESIZE] = op_resize, [OP_WATCH] = op_watch, [OP_CHANGES] = op_changes,
+    [OP_UNWATCH] = op_unwatch,
 };
 
 /* The memory is freed at the start of the next turn: this turn's callbacks may still point at it. */
 static void finish(struct stream *s) {
     s->finished = true;
     s->process = NULL;
+    watchers_stream_ended(s);
     close_fd(&s->source);
     close_fd(&s->sink);
     close_fd(&s->connecting);
@@ -109,10 +111,13 @@ static void on_source(void *owner) {
     struct stream *s = owner;
     static uint8_t chunk[MAX_PAYLOAD];
     if (s->finished) return;
-    ssize_t size = read(s->source, chunk, sendable(s));
-    if (size > 0) stream_data(s, 0, chunk, (size_t)size);
-    else if (size == 0) close_fd(&s->source);
-    else if (errno != EAGAIN) stream_fail(s, errno, s->path);
+    ssize_t size = read(s->source, chunk, s->source_left < sendable(s) ? s->source_left : sendable(s));
+    if (size < 0) {
+        if (errno != EAGAIN) stream_fail(s, errno, s->path);
+        return;
+    }
+    if (size) stream_data(s, 0, chunk, (size_t)size);
+    if (!size || !(s->source_left -= (size_t)size)) close_fd(&s->source);
 }
 
 static void grant(struct stream *s, size_t size) {
@@ -124,6 +129,9 @@ static void on_sink(void *owner) {
     struct stream *s = owner;
     if (s->finished) return;
     ssize_t size = write(s->sink, buffer_data(&s->inbox), buffer_size(&s->inbox));
+    /* A terminal that nobody holds any more stays full, and reports no error. */
+    struct pollfd sink = {s->sink, POLLOUT, 0};
+    if (size < 0 && errno == EAGAIN && poll(&sink, 1, 0) > 0 && sink.revents & POLLHUP) errno = EPIPE;
     if (size < 0 && errno != EAGAIN && s->is_socket) {
         if (!s->error) s->error = errno;
         size = (ssize_t)buffer_size(&s->inbox);
@@ -167,7 +175,9 @@ void streams_watch(void) {
 
 static void open_stream(uint32_t id) {
     struct stream *s = must(malloc(sizeof *s));
-    *s = (struct stream){.next = streams, .id = id, .credit = WINDOW, .source = -1, .sink = -1, .connecting = -1};
+    *s = (struct stream){
+        .next = streams, .id = id, .credit = WINDOW, .source = -1, .source_left = UINT64_MAX, .sink = -1, .connecting = -1,
+    };
     streams = s;
     struct reader r = {buffer_data(&request), buffer_size(&request), false};
     uint32_t op = get_u32(&r);

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hostagent.guest import frames
 from hostagent.guest.client import Op, Selector
 from hostagent.guest.frames import text, u32
-from hostagent.guest.streams import GuestError
+from hostagent.guest.streams import GuestFault
 
 
 class Saboteur:
@@ -115,14 +115,19 @@ def test_noise_on_the_wire_does_no_harm(daemon, noise, looks_like_a_frame):
 def test_every_truncated_request_is_refused(daemon, tmp_path):
     target = text(daemon.user) + text(str(tmp_path / "file"))
     selector = Selector(tag="none").encode()
-    spawn = target + text("") * 2 + u32(0) + bytes(8) + frames.texts(["true"]) + frames.texts(["A=b"])
     requests = {
-        **dict.fromkeys((Op.STAT, Op.MKDIR, Op.REMOVE, Op.READ, Op.WRITE), target),
+        **dict.fromkeys((Op.STAT, Op.MKDIR, Op.REMOVE), target),
+        **dict.fromkeys((Op.CHANGES, Op.UNWATCH), text("name")),
         **dict.fromkeys((Op.ATTACH, Op.STDIN, Op.CLOSE_STDIN), selector),
         Op.MOVE: target + text("b"),
-        Op.LIST: u32(1) + target,
+        **dict.fromkeys((Op.LIST, Op.CHMOD), u32(1) + target),
+        Op.READ: bytes(16) + target,
+        Op.WRITE: u32(1) + text("key") + text("value") + target,
+        Op.WATCH: text("name") + bytes(16) + target,
+        Op.RESIZE: bytes(8) + selector,
+        Op.DIAL: u32(9) + frames.texts(["127.0.0.1"]),
         Op.SIGNAL: u32(9) + selector,
-        Op.SPAWN: spawn,
+        Op.SPAWN: daemon.command("true").encode(),
         Op.WAKE: bytes(40) + text("name"),
         Op.NETWORK: text("1") * 3,
     }
@@ -130,9 +135,9 @@ def test_every_truncated_request_is_refused(daemon, tmp_path):
     async def scenario():
         async with daemon.session() as guest:
             streams = [guest.open(u32(op) + body[:cut]) for op, body in requests.items() for cut in range(len(body))]
-            streams.append(guest.open(u32(Op.SPAWN) + target + text("") * 2 + bytes(12) + u32(0xFFFFFFFF)))
+            streams.append(guest.open(u32(Op.SPAWN) + target + text("") * 2 + bytes(24) + u32(0xFFFFFFFF)))
             outcomes = await asyncio.gather(*(stream.result() for stream in streams), return_exceptions=True)
-            assert {(type(outcome), str(outcome)) for outcome in outcomes} == {(GuestError, "request: protocol error")}
+            assert {(type(outcome), str(outcome)) for outcome in outcomes} == {(GuestFault, "request: protocol error")}
 
     asyncio.run(scenario())
     assert list(tmp_path.iterdir()) == []

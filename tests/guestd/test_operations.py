@@ -57,15 +57,22 @@ async def test_an_unread_listener_holds_up_its_own_process_only(daemon, guest):
 
 
 async def test_output_that_nobody_hears_is_bounded_and_its_end_is_kept(daemon, guest):
-    with guest.spawn(daemon.command("read; seq 500000; exit 7", stdin=True, tag="counter")) as stream:
+    exits, kept = [], 4 * WINDOW
+    guest.on_exit = lambda pid, program, end: exits.append((pid, program, end.code))
+    options = {"stdin": True, "tag": "counter", "note": "to be logged", "max_backlog_bytes": kept}
+    with guest.spawn(daemon.command("read; seq 500000; exit 7", **options)) as stream:
         pid = (await stream.info()).u32()
     await guest.close_stdin(Selector(tag="counter"))
-    await until(lambda: not is_alive(pid))
+    await until(lambda: exits)
     out, _, end = await daemon.finish(guest.attach(Selector(pid)))
-    assert (out.endswith(b"499999\n500000\n"), 0 < len(out) < WINDOW, end.code) == (True, True, 7)
+    assert b"".join(b"%d\n" % number for number in range(1, 500_001)).endswith(out)
+    assert (kept - WINDOW < len(out) <= kept, end.code, exits) == (True, 7, [(pid, "/bin/bash", 7)])
 
 
 async def test_only_so_many_ended_processes_are_remembered(daemon, guest):
+    with guest.spawn(daemon.command("read; exit 5", stdin=True, tag="unheard")) as stream:
+        await stream.info()
+    await guest.close_stdin(Selector(tag="unheard"))
     pids = []
     for _ in range(140):
         stream = guest.spawn(replace(daemon.command(""), arguments=["true"]))
@@ -73,6 +80,7 @@ async def test_only_so_many_ended_processes_are_remembered(daemon, guest):
         await daemon.finish(stream)
     assert await fails(guest.attach(Selector(pids[0])).info()) == errno.ESRCH
     assert (await daemon.finish(guest.attach(Selector(pids[-100]))))[2].code == 0
+    assert (await daemon.finish(guest.attach(Selector(tag="unheard"))))[2].code == 5
 
 
 @pytest.mark.parametrize("how", ["signal", "deadline"])

@@ -1,10 +1,9 @@
-"""/files: downloads and uploads, streamed at the pace of the slower side."""
+"""POST /files: uploads, streamed at the pace of the slower side."""
 
-import errno
 import posixpath
 import re
 import zlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import ExitStack
 
 from python_multipart.exceptions import FormParserError
@@ -12,30 +11,19 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from hostagent.envd.call import Call, Json
 from hostagent.envd.filesystem import tidy
-from hostagent.guest.streams import GuestError, Stream
-from ramet.errors import InvalidRequest, Unsupported
+from hostagent.guest.streams import Stream
+from ramet.errors import InvalidRequest, OverLimit, Unsupported
 
-MAX_FILES = 100_000
+# E2B's limits, which follow from where metadata is kept: in extended attributes whose names start with "user.e2b.".
+MAX_KEY_BYTES, MAX_METADATA_BYTES, _KEY_PREFIX_BYTES = 246, 4096, 9
+_METADATA_HEADER = "x-metadata-"
 MAX_PART_HEADER_BYTES = 16 * 1024
 _INFLATE_STEP = 256 * 1024
 _FILENAME = re.compile(rb'filename="((?:[^"\\]|\\.)*)"')
+_IS_FILE = re.compile(rb'filename=|name="?file\b')
 
 # A path starts a file, bytes belong to the last one, and None ends it.
 Piece = str | bytes | None
-
-
-async def download(call: Call) -> AsyncGenerator[bytes]:
-    """The first item is empty, and says that the file is open."""
-    with call.guest.read_file(call.user, call.path(call.request.query_params.get("path", ""))) as file:
-        try:
-            await file.info()
-        except GuestError as error:
-            if error.number == errno.ENXIO:
-                raise InvalidRequest(f"{str(error).rpartition(': ')[0]}: not a regular file") from None
-            raise
-        yield b""
-        async for chunk in file.chunks():
-            yield chunk
 
 
 async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
@@ -78,13 +66,18 @@ async def _multipart(body: AsyncIterator[bytes], boundary: bytes, path: str) -> 
         if len(headers) > MAX_PART_HEADER_BYTES:
             raise InvalidRequest(f"A part's headers are over {MAX_PART_HEADER_BYTES} bytes.")
 
+    def on_headers_finished() -> None:
+        # A browser's form may have other fields.
+        if _IS_FILE.search(headers):
+            pieces.append(path or _filename(bytes(headers)))
+
     try:
         parser = MultipartParser(
             boundary,
             {
                 "on_part_begin": headers.clear,
                 "on_header_value": on_header_value,
-                "on_headers_finished": lambda: pieces.append(path or _filename(bytes(headers))),
+                "on_headers_finished": on_headers_finished,
                 "on_part_data": lambda data, start, end: pieces.append(data[start:end]),
                 "on_part_end": lambda: pieces.append(None),
                 "on_end": lambda: ended.append(True),
@@ -101,10 +94,23 @@ async def _multipart(body: AsyncIterator[bytes], boundary: bytes, path: str) -> 
         raise InvalidRequest("The multipart body is cut short.")
 
 
+def _metadata(call: Call) -> dict[str, str]:
+    metadata: dict[str, str] = {}
+    for header, value in call.request.headers.items():
+        if header.startswith(_METADATA_HEADER):
+            key = header.removeprefix(_METADATA_HEADER)
+            if not 0 < len(key) <= MAX_KEY_BYTES:
+                raise InvalidRequest(f"A metadata key must have 1 to {MAX_KEY_BYTES} characters.")
+            if not (value.isascii() and value.isprintable()):
+                raise InvalidRequest(f"The metadata under {key} is not printable ASCII.")
+            metadata.setdefault(key, value)
+    if sum(_KEY_PREFIX_BYTES + len(key) + len(value) for key, value in metadata.items()) > MAX_METADATA_BYTES:
+        raise InvalidRequest(f"The metadata is over {MAX_METADATA_BYTES} bytes, which is all that a file can hold.")
+    return metadata
+
+
 def _pieces(call: Call) -> AsyncIterator[Piece]:
     headers, path = call.request.headers, call.request.query_params.get("path", "")
-    if any(name.startswith("x-metadata-") for name in headers):
-        raise Unsupported.feature("file metadata")
     encoding = headers.get("content-encoding", "identity")
     if encoding not in ("identity", "gzip"):
         raise Unsupported.feature(f"the content encoding {encoding}")
@@ -121,7 +127,7 @@ def _pieces(call: Call) -> AsyncIterator[Piece]:
 async def upload(call: Call) -> list[Json]:
     written: dict[str, Json] = {}
     file: Stream | None = None
-    name = ""
+    name, metadata, max_files = "", _metadata(call), call.limits.max_upload_files
     with ExitStack() as current:
         async for piece in _pieces(call):
             if isinstance(piece, str):
@@ -130,16 +136,19 @@ async def upload(call: Call) -> list[Json]:
                     raise InvalidRequest("The upload names no path.")
                 if name in written:
                     raise InvalidRequest(f"The upload names {name} twice.")
-                if len(written) >= MAX_FILES:
-                    raise InvalidRequest(f"The upload has more than {MAX_FILES} files.")
-                file = current.enter_context(call.guest.write_file(call.user, call.path(name)))
+                if len(written) >= max_files:
+                    raise OverLimit(f"The upload has more than {max_files} files (RAMET_MAX_UPLOAD_FILES).")
+                file = current.enter_context(call.guest.write_file(call.user, call.path(name), metadata))
             elif file and piece is not None:
                 await file.write(piece)
             elif file:
                 await file.finish()
                 path = tidy((await file.info()).text())
                 written[name] = {"name": posixpath.basename(path), "type": "file", "path": path}
+                written[name] |= {"metadata": metadata} if metadata else {}
+                call.sandbox.log.add("info", f"Upload of {path}")
                 current.close()
+                file = None
     if not written:
         raise InvalidRequest("The upload holds no file.")
     return list(written.values())
