@@ -40,7 +40,7 @@ class HostAgent:
         self._consoles = ConsoleLogs(settings.home / "logs")
         self.admission = Admission(settings)
         self._capturer = Capturer(storage, launcher)
-        self.templates = BootedTemplates(storage, launcher, self._capturer)
+        self.templates = BootedTemplates(storage, launcher, self._capturer, settings)
         self.builds = Builds(settings, storage, launcher, self._capturer, self.templates, self.admission)
         self.runs = Runs(storage, self._consoles, records)
         self._starting: set[str] = set()

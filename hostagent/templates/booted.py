@@ -2,65 +2,107 @@
 
 import asyncio
 import hashlib
+from contextlib import suppress
 
 from hostagent.capture import Capturer
 from hostagent.guest.client import Command
+from hostagent.guest.streams import GuestError
 from hostagent.launcher import Launcher
-from hostagent.network.base import GATEWAY_ADDRESS
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Manifest
 from hostagent.storage import Storage
+from hostagent.templates.launch import launch_until_ready, start_workload
+from hostagent.templates.settle import settle_boot
+from hostagent.templates.shell import Log
+from ramet.config import Settings
+from ramet.errors import NotFound
 from ramet.tasks import SingleFlight
 from ramet.wire import Resources
 
 MAX_SIZES = 8
-WARM_TIMEOUT_MS = 60_000
+WARM_TIMEOUT_S = 60
+SEPARATOR = "-on-"
+BASE_PREFIX = "base-"
 
 
 class BootedTemplates:
-    def __init__(self, storage: Storage, launcher: Launcher, capturer: Capturer) -> None:
-        self._storage, self._launcher, self._capturer = storage, launcher, capturer
+    def __init__(self, storage: Storage, launcher: Launcher, capturer: Capturer, settings: Settings) -> None:
+        self._snapshots, self._launcher, self._capturer = storage.snapshots, launcher, capturer
+        self._settings = settings
         self._host_class = hashlib.sha256(launcher.host_class.model_dump_json().encode()).hexdigest()[:12]
         self._boots = SingleFlight[Manifest]()
+        self._by_last_use = dict.fromkeys(self._snapshots.containing(SEPARATOR))
 
-    def _name(self, template: Manifest, resources: Resources) -> str:
-        return f"{template.id}-on-{self._host_class}-{resources.cpu_count}x{resources.memory_mb}"
+    def _name(self, template_id: str, size: Resources) -> str:
+        return f"{template_id}{SEPARATOR}{self._host_class}-{size.cpu_count}x{size.memory_mb}x{size.disk_mb}"
 
     def boots_of(self, template_id: str) -> list[Manifest]:
-        return self._storage.snapshots.starting_with(f"{template_id}-on-")
+        return self._snapshots.starting_with(template_id + SEPARATOR)
 
     async def get(self, template: Manifest, resources: Resources) -> Manifest:
-        name = self._name(template, resources)
-        if name in self._storage.snapshots:
-            return self._storage.snapshots.get(name)
-        return await self._boots.run(name, lambda: self._boot(template, resources, name))
+        name = self._name(template.id, resources)
+        if name in self._by_last_use and name in self._snapshots:
+            self._by_last_use[name] = self._by_last_use.pop(name)
+            return self._snapshots.get(name)
+        return await self._boots.run(name, lambda: self.boot(template, resources))
 
-    async def _boot(self, template: Manifest, resources: Resources, name: str) -> Manifest:
+    async def boot(self, template: Manifest, resources: Resources, log: Log | None = None) -> Manifest:
+        """Unlike `get` it can be cancelled, so it is only for a template that nobody else knows yet."""
+        name = self._name(template.id, resources)
+        await self._snapshots.delete(name)  # It may be on its way out of the cache.
         sandbox = Sandbox("template", await self._launcher.boot(template, resources), template.id, template.workload)
         try:
+            await self._launcher.network.enforce(sandbox.machine.slot, template.network)
             await sandbox.machine.vm.resume()
             await sandbox.finish_boot()
-            with sandbox.guest.write_file("root", "/etc/resolv.conf") as file:
-                await file.write(f"nameserver {GATEWAY_ADDRESS}\n".encode())
-                await file.finish()
-            if template.workload.warm_command:
-                arguments = ["/bin/sh", "-c", template.workload.warm_command]
-                command = Command(
-                    arguments, template.workload.user, template.workload.environment, timeout_ms=WARM_TIMEOUT_MS
-                )
-                await sandbox.guest.run_quietly(command)
+            await settle_boot(sandbox)
+            await self._warm(sandbox)
+            if template.built:
+                timeout_s = self._settings.build_ready_timeout_s
+                await launch_until_ready(sandbox, timeout_s, "RAMET_BUILD_READY_TIMEOUT_S", log)
+            else:
+                await start_workload(sandbox)
             manifest = await self._capturer.capture(sandbox, name, "pause", require_answer=True)
         finally:
             await asyncio.shield(sandbox.stop("it was a template's boot"))
-        self._storage.snapshots.upload_later(name)
-        await self._drop_unlikely(template, name)
+        if template.id not in self._snapshots:
+            await self._snapshots.delete(name)
+            raise NotFound("The template was deleted while it booted.")
+        await self._keep(template, name)
         return manifest
 
-    async def _drop_unlikely(self, template: Manifest, newest: str) -> None:
-        """Boots are a cache. Those for other host classes are of no use here, and rare sizes must not pile up."""
-        kept = (newest, self._name(template, template.resources))
-        others = [boot.id for boot in self.boots_of(template.id) if boot.id not in kept]
-        usable = [name for name in others if self._host_class in name][-(MAX_SIZES - len(kept)) :]
-        for name in others:
-            if name not in usable:
-                await self._storage.snapshots.delete(name)
+    async def borrow(self, template: Manifest, twin_id: str) -> bool:
+        """Give a new template the boot of one that differs from it in id alone, if that has one."""
+        theirs, name = (self._name(owner, template.resources) for owner in (twin_id, template.id))
+        if theirs not in self._snapshots:
+            return False
+        self._snapshots.add(self._snapshots.get(theirs).model_copy(update={"id": name, "parent": template.id}))
+        await self._keep(template, name)
+        return True
+
+    @staticmethod
+    async def _warm(sandbox: Sandbox) -> None:
+        workload = sandbox.workload
+        if workload.warm_command:
+            arguments = ["/bin/sh", "-c", workload.warm_command]
+            command = Command(arguments, workload.user, workload.environment, timeout_ms=WARM_TIMEOUT_S * 1000)
+            with suppress(GuestError, TimeoutError):  # An image need not have a shell.
+                await asyncio.wait_for(sandbox.guest.run_quietly(command), 2 * WARM_TIMEOUT_S)
+
+    async def _keep(self, template: Manifest, newest: str) -> None:
+        """Boots are a cache. Those for other host classes are of no use here, and rare ones must not pile up."""
+        self._snapshots.upload_later(newest)
+        self._by_last_use.pop(newest, None)
+        self._by_last_use[newest] = None
+        kept = (newest, self._name(template.id, template.resources))
+        others = {boot.id: boot.resources for boot in self.boots_of(template.id) if boot.id not in kept}
+        usable = [
+            name for name in self._by_last_use if name in others and name == self._name(template.id, others[name])
+        ]
+        doomed = others.keys() - usable[-(MAX_SIZES - len(kept)) :]
+        held = [name for name in self._by_last_use if name in self._snapshots and name not in doomed]
+        # The warm pool goes on restoring the base template's boot without asking for it.
+        doomed.update(name for name in held[: -self._settings.max_template_boots] if not name.startswith(BASE_PREFIX))
+        self._by_last_use = dict.fromkeys(name for name in held if name not in doomed)
+        for name in doomed:
+            await self._snapshots.delete(name)

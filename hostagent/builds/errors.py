@@ -1,0 +1,24 @@
+"""Why a build fails, where no more general error says it. docs/builds.md lists them."""
+
+from ramet.blame import Blame
+from ramet.errors import RametError
+
+
+class StepFailed(RametError):
+    status = 400
+    code = "build_step_failed"
+    blame = Blame.WORKLOAD
+
+
+class StepTimedOut(StepFailed):
+    code = "build_step_timed_out"
+
+
+class UploadMissing(StepFailed):
+    code = "build_upload_missing"
+
+
+class BuildCancelled(RametError):
+    status = 409
+    code = "build_cancelled"
+    blame = Blame.WORKLOAD
