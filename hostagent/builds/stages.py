@@ -1,7 +1,6 @@
 """Takes a build from its image or template through its steps, by way of the cache wherever that can be."""
 
 import asyncio
-import errno
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -16,7 +15,7 @@ from hostagent.builds.prepare import prepare, workload_of
 from hostagent.builds.shared import Shared
 from hostagent.builds.workshop import Workshop, free_mb, has_processes
 from hostagent.guest.client import Guest
-from hostagent.guest.streams import GuestError
+from hostagent.guest.streams import GuestError, GuestFault
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Manifest, Workload
 from hostagent.templates.shell import Output
@@ -171,7 +170,7 @@ class Stages:
         """What went wrong underneath a step comes before what the step made of it."""
         if excess := sandbox.machine.root.disk.over_quota():
             return SandboxGone(excess, End.OVER_QUOTA)
-        if isinstance(error, GuestError) and error.number != errno.EIO:
+        if isinstance(error, GuestError) and not isinstance(error, GuestFault):
             error = StepFailed(f"{error}.")
         if error.blame == Blame.WORKLOAD and "no space left on device" in str(error).lower():
             return StepFailed(f"{error}\nFor a larger disk, raise min_free_disk_mb.")

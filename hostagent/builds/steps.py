@@ -93,6 +93,6 @@ async def run(guest: Guest, step: Step, workload: Workload, output: Output) -> N
     except GuestError as error:
         if error.number == NO_SUCH_USER:
             raise StepFailed(f"{failed}: command failed: unauthenticated: invalid username: '{user}'.") from None
-        raise GuestError(f"{failed}: {error}", error.number) from None
+        raise type(error)(f"{failed}: {error}", error.number) from None
     if end.code != 0:
         raise StepFailed(f"{failed}: {describe(end)}.{output.ending}")

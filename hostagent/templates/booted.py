@@ -5,7 +5,7 @@ import hashlib
 from contextlib import suppress
 
 from hostagent.capture import Capturer
-from hostagent.guest.client import Command
+from hostagent.guest.messages import Command
 from hostagent.guest.streams import GuestError
 from hostagent.launcher import Launcher
 from hostagent.sandbox import Sandbox

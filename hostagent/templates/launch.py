@@ -4,12 +4,13 @@ import asyncio
 import re
 
 from hostagent.guest.client import Guest
-from hostagent.guest.streams import GuestError
+from hostagent.guest.shells import NoShell
+from hostagent.guest.streams import GuestError, GuestFault
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Startup, Workload
 from hostagent.templates.shell import Log, Output, abridged, describe, read_bytes, spawn
 from ramet.blame import Blame
-from ramet.errors import InvalidRequest, RametError
+from ramet.errors import RametError
 
 # What E2B allows a start command that has no ready command.
 DEFAULT_WAIT_S = 20
@@ -115,6 +116,8 @@ async def launch_until_ready(sandbox: Sandbox, timeout_s: float, limit: str, log
     try:
         async with asyncio.timeout(timeout_s):
             await attempt.run()
+    except GuestFault:
+        raise
     except GuestError as error:
         raise StartFailed(f"Cannot run the template's start or ready command: {error}.") from None
     except TimeoutError:
@@ -129,5 +132,5 @@ async def start_workload(sandbox: Sandbox) -> None:
     """For the disk of a sandbox, which must come up whatever that has done to its template's commands."""
     try:
         await launch_until_ready(sandbox, REBOOT_PATIENCE_S, "as long as a boot from the disk waits")
-    except (StartFailed, InvalidRequest) as error:
+    except (StartFailed, NoShell, GuestFault) as error:
         sandbox.log.add("warn", str(error))

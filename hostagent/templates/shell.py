@@ -2,10 +2,11 @@
 
 import errno
 import json
-import signal
 from collections.abc import Callable
 
-from hostagent.guest.client import Command, Entry, Exit, Guest
+from hostagent.guest import shells
+from hostagent.guest.client import Guest
+from hostagent.guest.messages import Command, Entry, Exit
 from hostagent.guest.streams import GuestError, Stream
 from hostagent.snapshots.manifest import Workload
 
@@ -22,9 +23,8 @@ async def spawn(guest: Guest, line: str, workload: Workload) -> Stream:
     arguments = ["/bin/bash", "-l", "-c", line]
     # What `commands.list()` shows of it.
     note = json.dumps({"cmd": arguments[0], "args": arguments[1:]})
-    stream = guest.spawn(Command(arguments, workload.user, workload.environment, workload.workdir, note=note))
-    await stream.info()
-    return stream
+    command = Command(arguments, workload.user, workload.environment, workload.workdir, note=note)
+    return await shells.spawn(guest, command)
 
 
 def abridged(text: str, length: int = 200) -> str:
@@ -32,10 +32,8 @@ def abridged(text: str, length: int = 200) -> str:
 
 
 def describe(end: Exit) -> str:
-    if end.code is not None:
-        return f"exit status {end.code}"
-    hint = " (if it ran out of memory, raise memory_mb)" if end.signal == signal.SIGKILL else ""
-    return f"killed by signal {end.signal}{hint}"
+    status = f"killed by signal {end.signal}" if end.code is None else f"exit status {end.code}"
+    return f"{status}, for lack of memory (raise memory_mb)" if end.out_of_memory else status
 
 
 class Output:
