@@ -16,7 +16,7 @@ from starlette.types import ASGIApp
 
 from ramet.config import Settings
 from ramet.errors import SetupError
-from ramet.heads import with_bounded_heads
+from ramet.heads import http_protocol
 from ramet.upgrades import Upgrade
 
 # The SDK reuses idle connections for 300 s, and does not retry a request that meets one as it closes.
@@ -103,7 +103,7 @@ class Front:
 
     def options(self) -> dict[str, Any]:
         return {
-            "http": with_bounded_heads(self.max_header_kb),
+            "http": http_protocol(self.max_header_kb),
             "ws": Upgrade,
             "proxy_headers": True,
             "forwarded_allow_ips": list(self.trusted_proxies),

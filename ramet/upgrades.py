@@ -19,6 +19,7 @@ from uvicorn.server import ServerState
 from ramet.tasks import log_failure
 
 UPGRADE = "ramet.upgrade"
+_ANNOUNCES_A_BODY = (b"content-length:", b"transfer-encoding:")
 
 
 class Upgrade(asyncio.Protocol):
@@ -78,7 +79,7 @@ class Upgrade(asyncio.Protocol):
             "path": unquote(path.decode("latin-1")),
             "raw_path": path,
             "query_string": query,
-            "headers": [line.partition(b": ")[::2] for line in lines],
+            "headers": [line.partition(b": ")[::2] for line in lines if not line.startswith(_ANNOUNCES_A_BODY)],
         }
 
     async def _serve(self, head: bytes) -> None:

@@ -98,7 +98,8 @@ class Server:
         return self
 
     def _learn_address(self):
-        self.variables = dict(shlex.split(line)[1].split("=", 1) for line in self.cli("env").stdout.splitlines())
+        lines = map(shlex.split, self.cli("env").stdout.splitlines())
+        self.variables = dict(words[1].split("=", 1) for words in lines if words[0] == "export")
         self.url = self.variables.get("E2B_API_URL") or f"https://api.{self.variables['E2B_DOMAIN']}"
         self.port = int(self.url.rpartition(":")[2])
 

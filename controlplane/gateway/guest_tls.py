@@ -1,5 +1,6 @@
 """TLS over a tunnel, for a server in a sandbox that speaks HTTPS itself."""
 
+import asyncio
 import ssl
 from functools import cache
 
@@ -7,6 +8,7 @@ from controlplane.gateway.tunnel import Tunnel
 from ramet.traffic_wire import PortFailed
 
 READ_BYTES = 16 * 1024
+HANDSHAKE_TIMEOUT_S = 60
 
 
 @cache
@@ -32,6 +34,13 @@ class TlsTunnel:
         return bool(data)
 
     async def shake_hands(self) -> None:
+        try:
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                await self._shake_hands()
+        except TimeoutError:
+            raise PortFailed(f"The server in the sandbox did not answer TLS in {HANDSHAKE_TIMEOUT_S} s.") from None
+
+    async def _shake_hands(self) -> None:
         while True:
             try:
                 return self._tls.do_handshake()

@@ -35,7 +35,7 @@ def _end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes
 def request_for(scope: Scope, row: SandboxRow, port: int, public_host: str, *, upgrade: bool) -> h11.Request:
     # The code interpreter's client sends the access token along. An application's own header of that name stays.
     secret = (ACCESS_TOKEN_HEADER.encode(), row.access_token.encode())
-    kept = _end_to_end(scope["headers"], _REPLACED | _OURS | (_FRAMING if upgrade else frozenset()))
+    kept = _end_to_end(scope["headers"], _REPLACED | _OURS)
     host = row.options.mask_host.replace("${PORT}", str(port)) if row.options.mask_host else public_host
     headers = [
         (b"host", host.encode()),

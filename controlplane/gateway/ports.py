@@ -53,7 +53,7 @@ class Ports:
                 return await stack.enter_async_context(dialling)
             except SandboxGone as gone:
                 absence = gone
-            await self._presence.recall(row.id, lambda _: True)
+            await self._presence.recall(row.id, absence, lambda _: True)
         raise absence
 
     async def serve(self, address: Address, scope: Scope, receive: Receive, send: Send) -> None:

@@ -11,7 +11,7 @@ from controlplane.lifecycle import Lifecycle
 from controlplane.plane import Plane
 from controlplane.states import SHOWN_AS, State
 from ramet.blame import End
-from ramet.errors import NotFound, SandboxGone
+from ramet.errors import NotFound, RametError, SandboxGone
 from ramet.signatures import signed_by
 from ramet.tasks import SingleFlight
 
@@ -31,7 +31,7 @@ class Presence:
         """Raises SandboxGone unless it is running or paused, or between the two."""
         row = await self._plane.database.run(sandboxes.get, sandbox_id)
         if row is None or row.state == State.STARTING:
-            raise SandboxGone("no sandbox has this id")
+            raise SandboxGone("it never existed, or ended long ago")
         if row.state == State.ENDED:
             raise SandboxGone(row.end_reason or "it has ended", row.end)
         return row
@@ -41,12 +41,14 @@ class Presence:
         candidates = await self._plane.database.run(lambda db: db.execute(_WAKEFUL).all())
         return next((name for name, token in candidates if signed_by(token, method, query)), None)
 
-    async def recall(self, sandbox_id: str, may_wake: Callable[[SandboxRow], bool]) -> None:
+    async def recall(self, sandbox_id: str, absence: RametError, may_wake: Callable[[SandboxRow], bool]) -> None:
         """For a sandbox that its host does not run. Returns if it should by now, and else raises why not."""
         row = await self.row(sandbox_id)
         if row.state == State.RUNNING:
             return
         if not (row.options.resume_on_traffic and may_wake(row)):
+            if row.state != State.PAUSED:  # The host knows better so far.
+                raise absence
             raise SandboxGone("it is paused; connect to it to resume it", row.end if row.end_code else End.PAUSED)
         try:
             await self._resumes.run(sandbox_id, partial(self._lifecycle.resume_for_traffic, row))

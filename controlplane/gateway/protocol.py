@@ -12,6 +12,7 @@ from controlplane.gateway.address import PORT_HEADER
 from controlplane.gateway.presence import TRIES, Presence
 from controlplane.hosts import Host, error_in
 from controlplane.remote_agent import UNASKED_BYTES
+from ramet.errors import RametError
 from ramet.signatures import expired
 from ramet.traffic_wire import ABSENT_HEADER
 from ramet.wire import SANDBOX_ID_HEADER
@@ -52,6 +53,10 @@ class _Body:
         return receive
 
 
+def _reason(refusal: list[Message]) -> RametError:
+    return error_in(502, b"".join(message.get("body", b"") for message in refusal))
+
+
 def _may_wake(scope: Scope, row: SandboxRow) -> bool:
     if scope["path"].lstrip("/") == "health":
         return False
@@ -75,9 +80,10 @@ class Protocol:
                     sandbox_id = await self._presence.signer(scope["method"], query)
                 if sandbox_id is None:
                     break
-            await self._presence.recall(sandbox_id, partial(_may_wake, scope))
+            if refusal[0]["status"] == 502:
+                await self._presence.recall(sandbox_id, _reason(refusal), partial(_may_wake, scope))
         if refusal[0]["status"] == 502:
-            raise error_in(502, b"".join(message.get("body", b"") for message in refusal))
+            raise _reason(refusal)
         for message in refusal:
             await send(message)
 
