@@ -1,3 +1,7 @@
 ---
 controlplane_bind: 127.0.0.1
 controlplane_settings: {}
+controlplane_domain: ""
+controlplane_tls_cert_file: ""
+controlplane_tls_key_file: ""
+controlplane_trusted_proxies: [127.0.0.1, "::1"]
