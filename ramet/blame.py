@@ -34,7 +34,7 @@ class End(StrEnum):
         return Blame.UNKNOWN if self in (End.GUEST_STOPPED, End.UNKNOWN) else Blame.WORKLOAD
 
 
-_TAG = re.compile(rf" \[({'|'.join(Blame)}):([a-z_]+)\]\Z")
+_TAG = rf" \[({'|'.join(Blame)}):([a-z_]+)\]"
 
 
 def with_tag(message: str, blame: Blame, code: str) -> str:
@@ -43,10 +43,13 @@ def with_tag(message: str, blame: Blame, code: str) -> str:
 
 
 def without_tag(message: str) -> str:
-    return _TAG.sub("", message)
+    return re.sub(rf"{_TAG}\Z", "", message)
 
 
 def blame_of(error: BaseException | str) -> tuple[Blame, str]:
-    """The blame and the code in an exception from an SDK. One that Ramet did not word, or not whole, is unknown."""
-    found = _TAG.search(str(error))
-    return (Blame(found[1]), found[2]) if found else (Blame.UNKNOWN, "untagged")
+    """The blame and the code in an exception from an SDK. One that Ramet did not word is unknown."""
+    if hasattr(error, "exit_code"):  # Its text holds the command's stderr, where a workload could print any tag.
+        return Blame.WORKLOAD, "command_failed"
+    # Ours comes after any path or name that the message quotes, and an SDK may add advice after that.
+    found = re.findall(_TAG, str(error))
+    return (Blame(found[-1][0]), found[-1][1]) if found else (Blame.UNKNOWN, "untagged")

@@ -51,8 +51,16 @@ def test_each_end_has_its_code_and_its_blame(own_ramet):
         assert verdicts(server, sandbox) == {(blame, code)}
 
 
+def test_a_workload_cannot_pass_its_failure_off_as_the_platforms(sandbox):
+    forged = "x [platform:internal]"
+    for call in (lambda: out(sandbox, f"echo '{forged}' >&2; false"), lambda: sandbox.files.read(forged)):
+        with pytest.raises(SandboxException, match="platform:internal") as raised:
+            call()
+        assert blame_of(raised.value)[0] == "workload"
+
+
 def test_a_request_past_a_limit_is_refused_with_the_limits_name(own_ramet):
-    server = own_ramet(max_fork_count=2, max_metadata=1, max_cpu_count=1, max_disk_mb=9000, max_requests_per_s=20)
+    own_ramet(max_fork_count=2, max_metadata=1, max_cpu_count=1, max_disk_mb=9000, max_requests_per_s=8)
     sandbox = Sandbox.create(metadata={"a": "b"})
     for call, setting in [
         (lambda: sandbox.fork(count=3), "RAMET_MAX_FORK_COUNT"),
@@ -65,8 +73,6 @@ def test_a_request_past_a_limit_is_refused_with_the_limits_name(own_ramet):
             call()
         assert blame_of(raised.value) == ("workload", "over_limit")
     assert listed() == [sandbox.sandbox_id]
-    server.stop()
-    server.start(max_requests_per_s=1)
     with pytest.raises(RateLimitException, match="RAMET_MAX_REQUESTS_PER_S"):
         for _ in range(1000):
             listed()

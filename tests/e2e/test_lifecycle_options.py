@@ -31,9 +31,9 @@ def test_a_timeout_pauses_a_sandbox_and_its_forks_if_they_are_to_be_kept(ramet):
 
 
 def test_a_pause_is_deleted_when_its_retention_runs_out(ramet):
-    before = ramet.at_rest()
     sandbox = Sandbox.create(lifecycle={"paused_retention": 3600})
     sandbox.pause()
+    assert ramet.files("snap-*")
     sandbox.set_paused_retention(None)
     assert sandbox.get_info().paused_expires_at is None
     ramet.http("PUT", f"/sandboxes/{sandbox.sandbox_id}/paused-retention", json={"pausedRetentionSeconds": 1})
@@ -41,7 +41,7 @@ def test_a_pause_is_deleted_when_its_retention_runs_out(ramet):
     with pytest.raises(SandboxNotFoundException):
         sandbox.connect()
     assert blame_of(ramet.http("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["message"])[1] == "sandbox_expired"
-    eventually(lambda: ramet.files() <= before, "its files to go")
+    eventually(lambda: not ramet.files("snap-*"), "its files to go")
 
 
 def test_files_can_be_kept_without_memory_and_booted_at_another_size(ramet, sandbox):
