@@ -36,7 +36,19 @@ templates = Table(
     Column("id", Text, primary_key=True),
     _team(),
     Column("name", Text),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in ("created_at", "updated_at")),
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in ("build_count", "spawn_count")),
+    Column("last_spawned_at", BigInteger),
     Index("templates_by_name", "team_id", "name", unique=True),
+    Index("templates_by_age", "team_id", "created_at", "id"),
+)
+
+# So that the name of a deleted template is not taken for an image's.
+former_names = Table(
+    "former_names",
+    metadata,
+    Column("team_id", Text, ForeignKey("teams.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
 )
 
 template_tags = Table(
@@ -48,7 +60,50 @@ template_tags = Table(
     Column("snapshot_id", Text, ForeignKey("snapshots.id"), nullable=False, index=True),
     Column("sandbox_id", Text, index=True),
     Column("created_at", BigInteger, nullable=False),
-    Index("template_tags_by_age", "team_id", "created_at", "snapshot_id"),
+    Column("build_id", Text, index=True),
+    Index("template_tags_by_age", "team_id", "build_id", "created_at", "snapshot_id"),
+)
+
+builds = Table(
+    "builds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _team(),
+    # No foreign key: whoever waits for a build must still learn that its template was deleted.
+    Column("template_id", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("lane", Text, nullable=False),
+    Column("tags", JSON, nullable=False),
+    *_size(),
+    *(Column(name, Integer) for name in ("max_cpu_count", "max_memory_mb", "min_free_disk_mb")),
+    *(Column(name, JSON(none_as_null=True)) for name in ("recipe", "login", "failure")),
+    Column("source", Text),
+    *(Column(name, Text, index=True) for name in ("image", "pinned")),
+    *(Column(name, Text, ForeignKey("snapshots.id"), index=True) for name in ("snapshot_id", "from_snapshot_id")),
+    *(Column(name, Integer, nullable=False) for name in ("attempts", "log_count", "job_log_count")),
+    *(Column(name, BigInteger, nullable=False) for name in ("created_at", "updated_at")),
+    Index("builds_by_template", "template_id", "created_at", "id"),
+    Index("builds_by_turn", "state", "lane", "created_at", "team_id"),
+)
+
+build_logs = Table(
+    "build_logs",
+    metadata,
+    Column("build_id", Text, ForeignKey("builds.id", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True),
+    _team(),
+    Column("at", BigInteger, nullable=False),
+    Column("level", Text, nullable=False),
+    Column("message", Text, nullable=False),
+)
+
+upload_grants = Table(
+    "upload_grants",
+    metadata,
+    Column("token_hash", Text, primary_key=True),
+    _team(),
+    Column("key", Text, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
 )
 
 sandboxes = Table(

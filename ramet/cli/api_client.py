@@ -1,0 +1,97 @@
+"""The REST API, for the commands that are its clients."""
+
+import os
+import re
+import ssl
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import httpx
+from pydantic import ValidationError
+
+from ramet import home
+from ramet.config import Settings
+from ramet.errors import RametError, SetupError, from_code
+from ramet.import_wire import UPLOADS_PATH
+from ramet.progress import console
+from ramet.wire import Failure
+
+RETURN_WAIT_S = 300
+RETRY_INTERVAL_S = 1
+TIMEOUT_S = 300
+_E2B_HOST = re.compile(r"(?:^|\.)e2b(?:-[a-z]+)?\.(?:app|dev|pro)\.?$")
+
+
+def _url_in(variables: Mapping[str, str]) -> str | None:
+    domain = variables.get("E2B_DOMAIN")
+    return variables.get("E2B_API_URL") or (f"https://api.{domain}" if domain else None)
+
+
+def _error_of(response: httpx.Response) -> RametError:
+    try:
+        failure = Failure.model_validate_json(response.content)
+    except ValidationError:
+        return SetupError(f"{response.url.netloc.decode()} answered {response.status_code}, and not as Ramet would.")
+    return from_code(failure.error_code, failure.message)
+
+
+class ApiClient:
+    """It goes where the E2B_* variables point, or else to the Ramet of RAMET_HOME. All its calls are repeatable."""
+
+    def __init__(self, settings: Settings) -> None:
+        variables = os.environ if _url_in(os.environ) else home.client_environment(settings)
+        self.url, self.key = _url_in(variables) or "", variables.get("E2B_API_KEY", "")
+        try:
+            host = httpx.URL(self.url).host
+        except httpx.InvalidURL as error:
+            raise SetupError(f"{self.url} is not a URL: {error}. Check E2B_API_URL and E2B_DOMAIN.") from None
+        if _E2B_HOST.search(host):
+            raise SetupError(f'{self.url} is E2B\'s own service. Point the shell at Ramet: eval "$(ramet env)"')
+        if not (self.key.isascii() and self.key.isprintable() and self.key):
+            raise SetupError(f"E2B_API_KEY must hold the key for {self.url}. `ramet env` prints it there.")
+        self._http = httpx.Client(
+            base_url=self.url,
+            timeout=TIMEOUT_S,
+            verify=ssl.create_default_context(),  # The system's authorities, as for the SDK.
+            trust_env=host not in ("127.0.0.1", "::1", "localhost"),
+        )
+        self._has_answered = False
+
+    def _persist(self, send: Callable[[], httpx.Response]) -> httpx.Response:
+        """A Ramet that has answered before is given the time to restart."""
+        deadline = None
+        while True:
+            try:
+                response = send()
+            except httpx.TransportError as cause:
+                error: RametError = SetupError(f"Ramet does not answer at {self.url}: {cause}. Is it running?")
+            else:
+                if response.is_success:
+                    self._has_answered = True
+                    return response
+                error = _error_of(response)
+                if response.status_code not in (429, 502, 503, 504):
+                    raise error
+            if not self._has_answered or (deadline and time.monotonic() > deadline):
+                raise error
+            if deadline is None:
+                deadline = time.monotonic() + RETURN_WAIT_S
+                console.print(f"{error} Trying again for {RETURN_WAIT_S} s.")
+            time.sleep(RETRY_INTERVAL_S)
+
+    def call(self, method: str, path: str, **options: Any) -> httpx.Response:
+        return self._persist(lambda: self._http.request(method, path, headers={"x-api-key": self.key}, **options))
+
+    def upload(self, key: str, path: Path) -> None:
+        """Unless it is there already."""
+
+        def send() -> httpx.Response:
+            answer = self._http.get(f"{UPLOADS_PATH}/{key}", headers={"x-api-key": self.key})
+            if answer.is_error or answer.json()["present"]:
+                return answer
+            with path.open("rb") as content:
+                return self._http.put(answer.json()["url"], content=content)
+
+        self._persist(send)
