@@ -92,6 +92,7 @@ def add_from_template(db: Connection, sandbox_id: str, team_id: str, wanted: New
         ends_at=now(),
     )
     sandboxes.add(db, [row])
+    catalogue.count_spawn(db, template)
     return row
 
 

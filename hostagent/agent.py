@@ -16,6 +16,8 @@ from hostagent.sandbox import Sandbox
 from hostagent.snapshots.manifest import Manifest
 from hostagent.storage import Storage
 from hostagent.templates.booted import BootedTemplates
+from hostagent.templates.launch import start_workload
+from hostagent.templates.settle import settle, settle_boot
 from ramet.blame import End
 from ramet.config import Settings
 from ramet.errors import StaleEpoch
@@ -65,6 +67,7 @@ class HostAgent:
 
     async def start(self, sandbox_id: str, request: Start) -> None:
         """Returns once the guest takes commands. If this raises, nothing is left of the attempt."""
+        self.builds.give_way()
         if (earlier := self.runs.running.get(sandbox_id)) and earlier.epoch < request.epoch:
             await self.runs.end(earlier, "a later run took its place", End.VM_LOST)
         if sandbox_id in self.runs.running or sandbox_id in self._starting:
@@ -103,7 +106,13 @@ class HostAgent:
             await self._launcher.network.enforce(machine.slot, policy)
             sandbox.network = policy
             await machine.vm.resume()
-            await (sandbox.finish_boot() if boots else sandbox.finish_restore(manifest))
+            if boots:
+                await sandbox.finish_boot()
+                await settle_boot(sandbox)
+                await start_workload(sandbox)
+            else:
+                await sandbox.finish_restore(manifest)
+                await settle(sandbox)
             self.runs.write_record(run)
         except BaseException:
             self._consoles.keep(sandbox_id, machine.vm.process.console)
