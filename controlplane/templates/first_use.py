@@ -7,14 +7,13 @@ from controlplane.db.builds import LIVE, BuildRow
 from controlplane.db.schema import SYSTEM_TEAM
 from controlplane.names import DEFAULT_TAG, Reference, as_image
 from controlplane.templates import imports
+from ramet import interpreter
 from ramet.blame import Blame
 from ramet.build_wire import ARCHIVE_SCHEME, BuildFailure
 from ramet.config import Settings
 from ramet.errors import Busy, NotFound, RametError
 from ramet.image_names import ImageName, names_a_registry
 from ramet.import_wire import Entry, Import
-
-INTERPRETER_NAMES = ("code-interpreter-v1", "code-interpreter")
 
 
 class StillBuilding(Busy):
@@ -58,7 +57,7 @@ def _hint(db: Connection, team_id: str, text: str) -> str:
         if tags := [each.tag for each in catalogue.tags(db, template.id, 10)]:
             return f"The newest tags of {reference.name} are: {', '.join(tags)}."
         return f"No build of {reference.name} is ready. Template.list_builds shows what became of them."
-    if reference and reference.name in INTERPRETER_NAMES:
+    if reference and reference.name in interpreter.NAMES:
         return "Build it with `ramet templates build-interpreter`."
     listing, image = "`ramet templates list` shows the templates.", ImageName.parse(text)
     if image is None or (reference and (reference.team in (team_id, SYSTEM_TEAM) or reference.tag == DEFAULT_TAG)):

@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import httpx
+
+from ramet import interpreter
 from ramet.cli import docker_logins, image_list
 from ramet.cli.api_client import ApiClient
 from ramet.cli.image_list import Line
@@ -68,6 +71,27 @@ def add(api: ApiClient, source: str, name: str | None, options: Import, docker_c
     if result.imported.error:
         raise RametError(result.imported.error)
     print(_report(result, as_json=False))
+
+
+def build_interpreter(api: ApiClient, wheels: Path | None, *, science: bool) -> None:
+    from e2b import BuildException, SandboxException, Template  # It is slow to import.
+
+    api.call("GET", "/default-templates")  # A wrong address or key should be named before the downloads.
+    with interpreter.template(wheels, science=science) as recipe:
+        for name in interpreter.NAMES:
+            try:
+                built = Template.build(
+                    recipe,
+                    name,
+                    cpu_count=interpreter.CPU_COUNT,
+                    memory_mb=interpreter.MEMORY_MB,
+                    on_build_logs=lambda entry: console.print(entry.message),
+                    api_url=api.url,
+                    api_key=api.key,
+                )
+            except (BuildException, SandboxException, httpx.HTTPError) as error:
+                raise RametError(str(error)) from None
+            print(f"ready\t{name}\t{built.template_id}")
 
 
 def cancel(api: ApiClient) -> None:

@@ -99,3 +99,21 @@ def list_templates(as_json: AsJson = False) -> None:
     from ramet.cli import template_commands
 
     template_commands.list_templates(_api(), as_json)
+
+
+@app.command()
+def build_interpreter(
+    wheels: Annotated[Path | None, typer.Option(file_okay=False, help="Take its Python packages from here.")] = None,
+    minimal: Annotated[bool, typer.Option("--minimal", help="Leave out numpy, pandas and matplotlib.")] = False,
+    download_only: Annotated[bool, typer.Option("--download-only", help="Fill --wheels, and build nothing.")] = False,
+) -> None:
+    """Build the template on which E2B's code interpreter SDKs run code."""
+    from ramet import interpreter
+    from ramet.cli import template_commands
+
+    if not download_only:
+        template_commands.build_interpreter(_api(), wheels, science=not minimal)
+    elif wheels:
+        interpreter.download_wheels(wheels, science=not minimal)
+    else:
+        raise InvalidRequest("--download-only needs --wheels DIR.")
