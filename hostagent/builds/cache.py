@@ -67,7 +67,7 @@ class StepCache:
 
     def get(self, key: str) -> Stage | None:
         entry = self._entries.get(key)
-        return entry and Stage(self._snapshots.get(entry.snapshot_id), entry.free_mb, entry.has_processes)
+        return Stage(self._snapshots.get(entry.snapshot_id), entry.free_mb, entry.has_processes) if entry else None
 
     async def put(self, key: str, stage: Stage, size: int) -> None:
         """Takes charge of the stage's snapshot, unless it raises. `size` is what its step added."""

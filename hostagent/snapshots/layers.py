@@ -6,7 +6,7 @@ loop and are taken before a layer's file is made, so collection cannot race a ca
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,10 @@ CONCURRENT_UPLOADS = 2
 
 def new_layer(kind: str, lender: Layer | None = None) -> Layer:
     return Layer(id=new_id(f"{kind}-"), lender=lender.id if lender else None)
+
+
+def _ids(layers: Iterable[Layer]) -> list[str]:
+    return [name for layer in layers for name in (layer.id, layer.lender) if name]
 
 
 class Layers:
@@ -51,13 +55,19 @@ class Layers:
     def with_digest(self, layer: Layer) -> Layer:
         return layer.model_copy(update={"digest": self._digests.get(layer.id)})
 
-    def keep(self, layers: Iterable[Layer]) -> Lease:
-        """The layers stay, here or in the blob store."""
-        layers = list(layers)
+    def hold(self, layers: Sequence[Layer]) -> None:
+        """The layers stay, here or in the blob store, until `let_go`."""
         self._digests.update((layer.id, layer.digest) for layer in layers if layer.digest)
-        ids = [name for layer in layers for name in (layer.id, layer.lender) if name]
-        self._leases.update(ids)
-        return Lease(lambda: self._release(ids))
+        self._leases.update(_ids(layers))
+
+    def let_go(self, layers: Sequence[Layer]) -> None:
+        self._release(_ids(layers))
+
+    def keep(self, layers: Iterable[Layer]) -> Lease:
+        """Like `hold`, until the lease is released."""
+        held = list(layers)
+        self.hold(held)
+        return Lease(lambda: self.let_go(held))
 
     def pin(self, layers: Iterable[Layer]) -> Lease:
         """The layers stay, and so do their files on this host."""
@@ -167,7 +177,7 @@ class Layers:
 
     async def sync(self, layers: Iterable[Layer]) -> None:
         """Make kept layers survive a power cut on this host."""
-        names = {name for layer in layers for name in (layer.id, layer.lender) if name}
+        names = set(_ids(layers))
         unsafe = [name for name in names if name not in self._synced and name not in self._digests]
 
         def flush() -> None:

@@ -11,6 +11,7 @@ from ramet.network_policy import NetworkPolicy
 from ramet.wire import Identifier, Resources
 
 VERSION = 1
+_OPENING = b'{"ramet_snapshot":%d,' % VERSION
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
@@ -124,7 +125,7 @@ class Manifest(Record):
     @classmethod
     def decode(cls, name: str, data: bytes) -> Self:
         try:
-            version = json.loads(data)["ramet_snapshot"]
+            version = VERSION if data.startswith(_OPENING) else json.loads(data)["ramet_snapshot"]
             if version == VERSION:
                 return cls.model_validate_json(data)
         except (ValueError, KeyError, TypeError, ValidationError) as error:

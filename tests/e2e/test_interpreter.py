@@ -23,7 +23,8 @@ def build(wheels, name, *, science):
     except SetupError as error:
         pytest.skip(f"it needs a package index, once: {error}")
     with interpreter.template(wheels, science=science) as template:
-        Template.build(template, name, cpu_count=interpreter.CPU_COUNT, memory_mb=interpreter.MEMORY_MB)
+        size = {"cpu_count": interpreter.CPU_COUNT, "memory_mb": interpreter.MEMORY_MB}
+        Template.build(template, name, on_build_logs=print, **size)
 
 
 def printed(execution):

@@ -1,6 +1,6 @@
 """The data behind a matplotlib figure, as the SDKs' `chart`. It is read from what has been drawn."""
 
-# mypy: disable-error-code="import-not-found"
+# mypy: disable-error-code="import-not-found,import-untyped"
 
 import re
 from typing import Any
@@ -57,7 +57,7 @@ def _name_at(axis: Any, position: float) -> str:
 
 
 def _titles(x_axis: Any, y_axis: Any) -> Json:
-    described = {}
+    described: Json = {}
     for name, axis in (("x", x_axis), ("y", y_axis)):
         label = axis.get_label_text()
         unit = _UNIT.search(label)

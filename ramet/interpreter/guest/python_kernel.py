@@ -1,6 +1,6 @@
 """The Python kernel: an IPython shell whose results go to the server."""
 
-# mypy: disable-error-code="import-not-found,misc"
+# mypy: disable-error-code="import-not-found,import-untyped,misc"
 
 import io
 import json
