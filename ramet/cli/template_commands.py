@@ -74,7 +74,8 @@ def add(api: ApiClient, source: str, name: str | None, options: Import, docker_c
 
 
 def build_interpreter(api: ApiClient, wheels: Path | None, *, science: bool) -> None:
-    from e2b import BuildException, SandboxException, Template  # It is slow to import.
+    from e2b import Template  # It is slow to import.
+    from e2b.exceptions import BuildException, SandboxException, ServiceBusyException
 
     api.call("GET", "/default-templates")  # A wrong address or key should be named before the downloads.
     with interpreter.template(wheels, science=science) as recipe:
@@ -89,7 +90,7 @@ def build_interpreter(api: ApiClient, wheels: Path | None, *, science: bool) -> 
                     api_url=api.url,
                     api_key=api.key,
                 )
-            except (BuildException, SandboxException, httpx.HTTPError) as error:
+            except (BuildException, SandboxException, ServiceBusyException, httpx.HTTPError) as error:
                 raise RametError(str(error)) from None
             print(f"ready\t{name}\t{built.template_id}")
 

@@ -282,10 +282,24 @@ def test_a_list_is_imported_pinned_and_resumed(ramet, tmp_path):
     assert (status, second.pop(absent)["status"], second) == (0, "ready", first)
     flavours = [Sandbox.create(name).commands.run("echo $FLAVOUR").stdout for name in (moving, "saved")]
     assert (flavours, Template.exists(private)) == (["plain\n", "archived\n"], True)
-    assert run("--refresh")[1][moving]["pinned"].endswith(moved.digest)
-
-    added = ramet.cli("templates", "add", str(tmp_path / "Saved.tar"), "again:v3")
-    assert (added.returncode, added.stdout.split()[::2]) == (0, ["ready", "again:v3"]), added.stderr
     rows = [row.split() for row in ramet.cli("templates", "list").stdout.splitlines()]
-    assert ([row[0] for row in rows[:3]], len(rows)) == (["NAME", "base", "again"], 8)
+    assert ([row[0] for row in rows[:2]], rows[-1][0], len(rows)) == (["NAME", "base"], "saved", 7)
     assert query(ramet, "SELECT id FROM builds WHERE login IS NOT NULL") == []
+
+
+@pytest.mark.slow
+def test_a_tag_is_refreshed_and_one_archive_is_added(ramet, tmp_path):
+    for flavour in ("old", "new"):
+        image = oci.busybox(Env=[f"FLAVOUR={flavour}"])
+        (tmp_path / "list").write_text(reference := ramet.public.push("team/refreshed:v1", image))
+        _, results, _ = outcome(spawn(ramet, "import", tmp_path / "list", "--json", "--refresh"))
+        assert results[reference]["pinned"].endswith(image.digest)
+    (tmp_path / "saved.tar").write_bytes(oci.oci_archive(IMAGE))
+    (tmp_path / "large.tar").write_bytes(bytes(9 << 20))
+    added, refused = (
+        ramet.cli("templates", "add", str(tmp_path / name), "own:v3") for name in ("saved.tar", "large.tar")
+    )
+    assert (added.returncode, added.stdout.split()[::2], "is ready" in added.stderr) == (0, ["ready", "own:v3"], True)
+    assert (refused.returncode, "RAMET_MAX_UPLOAD_MB" in refused.stderr) == (1, True)
+    flavours = [Sandbox.create(name).commands.run("echo $FLAVOUR").stdout for name in (reference, "own:v3")]
+    assert flavours == ["new\n", "plain\n"]
