@@ -83,6 +83,10 @@ async def test_addresses_are_allowed_and_denied_as_by_e2b_and_open_connections_t
         wider_allow = NetworkPolicy(allow_out=("203.0.113.0/24",), deny_out=(INTERNET_ADDRESS, OTHER_ADDRESS))
         assert await reach(wider_allow) == (OUTSIDE, REFUSED, True)
 
+        for servers, expected in [((OTHER_ADDRESS,), (OUTSIDE, True)), ((), (REFUSED, False))]:
+            with_domain = NetworkPolicy(allow_out=("a.test",), deny_out=(ALL_TRAFFIC,), dns_servers=servers)
+            assert (await reach(with_domain))[1:] == expected
+
         near = (HOST_ADDRESS, netlab.PRIVATE_ADDRESSES[0], netlab.METADATA_ADDRESSES[0])
         await network.enforce(guest.slot, only(*near))
         assert [guest.ask(address) for address in near] == [REFUSED] * 3
