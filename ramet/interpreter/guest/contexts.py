@@ -25,9 +25,6 @@ def _sandbox_envs() -> Envs:
         return {}
 
 
-_ENVS_AT_BOOT = _sandbox_envs()
-
-
 def _changed(before: Envs, now: Envs) -> Envs:
     return {name: value for name, value in now.items() if before.get(name) != value}
 
@@ -51,7 +48,7 @@ class Context:
     def _start(self, **extra_envs: str) -> Process:
         """With the turn held."""
         self._envs, said = _sandbox_envs(), ""
-        envs = dict(os.environ) | _changed(_ENVS_AT_BOOT, self._envs) | extra_envs
+        envs = dict(os.environ) | self._envs | extra_envs
         try:
             process = self._process = Process(self.kind.command, self.cwd, envs)
             while not self._is_removed and (event := process.next_event() or {}).get("type") != "ready":
