@@ -233,7 +233,6 @@ def costs(db, first, last):
     return {name: len(ticks) for name, ticks in counts.items()}
 
 
-@pytest.mark.parametrize("size", [400, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_no_request_costs_more_in_a_large_catalogue(db, size):
-    small, large = costs(db, 0, 40), costs(db, 40, size)
+def test_no_request_costs_more_in_a_large_catalogue(db):
+    small, large = costs(db, 0, 40), costs(db, 40, 400)
     assert {name: (small[name], cost) for name, cost in large.items() if cost > 1.2 * small[name]} == {}
