@@ -19,7 +19,6 @@ from hostagent.envd.upload import upload
 from ramet.errors import RametError, Unsupported
 from ramet.tasks import log_failure
 
-ENVD_PORT = "49983"
 DRAIN_S = 1
 _STREAM_TYPE = "application/connect+json"
 
@@ -136,8 +135,6 @@ class SandboxProtocol:
         request, path = exchange.request, exchange.path
         run = access.find_run(self._agent.runs, request)
         sandbox = run.sandbox
-        if request.headers.get("e2b-sandbox-port", ENVD_PORT) != ENVD_PORT:
-            raise Unsupported.feature("reaching a sandbox's ports (get_host)")
         if path == "/health" and not sandbox.gone:
             return await exchange.respond(Response(status_code=204))
         signed = path != "/health" and access.admit(run, request, path)

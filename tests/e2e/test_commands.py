@@ -11,6 +11,7 @@ from e2b import (
     NotFoundException,
     PtySize,
     Sandbox,
+    Template,
     TimeoutException,
 )
 
@@ -203,6 +204,18 @@ def test_what_other_sdks_send(ramet, sandbox):
                 == {}
             )
         assert base64.b64encode(b"terminated\n") in b"".join(chunks)
+
+
+@pytest.mark.slow
+def test_the_name_that_old_sdks_send_means_the_default_user_where_there_is_no_such_account(ramet):
+    Template.build(Template().from_template("base").set_user("root").set_workdir("/srv"), "rooted")
+    sandbox = Sandbox.create("rooted")
+    assert out(sandbox, "id -un; pwd", user="user").split() == ["user", "/srv"]
+    out(sandbox, "sed -i /^user:/d /etc/passwd")
+    assert out(sandbox, "id -un", user="user") == "root"
+    assert sandbox.files.write("file", "x", user="user").path == "/root/file"
+    sandbox.kill()
+    Template.delete("rooted")
 
 
 def test_git_helpers(sandbox):
