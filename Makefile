@@ -21,7 +21,7 @@ test: test-packages lint setup ## Every check that CI runs
 	.venv/bin/pytest $(IN_PARALLEL) -m "not slow" $(SUITES)
 
 test-slow: test-packages setup ## The tests that take minutes each
-	.venv/bin/pytest -m slow
+	.venv/bin/pytest -n 2 -m slow
 
 test-host: test-packages dist ## Onboard an emulated server and test it; see docs/onboarding.md
 	RAMET_TEST_DIST=$(DIST) .venv/bin/pytest tests/testbed -v -rasP $(ARGS)

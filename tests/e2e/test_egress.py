@@ -19,12 +19,15 @@ def fetch(sandbox, *hosts, port=PORT):
     return out(sandbox, f"for url in {urls}; do curl -s --max-time 20 $url || echo -n error$?; echo; done").split()
 
 
+def egress_of(sandbox):
+    return {name: value for name, value in sandbox.get_info().network.items() if name.endswith("_out")}
+
+
 def check_the_default(sandbox):
     # The network's contract test shows that the lab's host does reach each of these.
     near = (netlab.HOST_ADDRESS, GATEWAY_ADDRESS, PRIVATE, netlab.METADATA_ADDRESSES[0])
     assert fetch(sandbox, INTERNET_NAME, MIRROR, *near) == ["outside"] * 2 + [REFUSED] * len(near)
-    info = sandbox.get_info()
-    assert (info.network, info.allow_internet_access) == (None, None)
+    assert (egress_of(sandbox), sandbox.get_info().allow_internet_access) == ({}, None)
 
 
 def check_that_a_held_connection_fails_once_denied(sandbox):
@@ -39,13 +42,13 @@ def check_that_a_held_connection_fails_once_denied(sandbox):
 def check_a_policy_given_at_create():
     rules = {"allow_out": ["*.example"], "deny_out": [ALL_TRAFFIC]}
     sandbox = Sandbox.create(network=rules)
-    assert sandbox.get_info().network == rules
+    assert egress_of(sandbox) == rules
     assert fetch(sandbox, INTERNET_NAME, "other.test", port=80) == ["outside", RESET]
     assert fetch(sandbox, INTERNET_NAME, MIRROR) == [REFUSED] * 2
 
     with pytest.raises(SandboxException, match=r"400: .*invalid denied CIDR"):
         sandbox.update_network({"deny_out": [INTERNET_NAME]})
-    assert sandbox.get_info().network == rules
+    assert egress_of(sandbox) == rules
     sandbox.update_network({})
     check_the_default(sandbox)
 
@@ -70,7 +73,7 @@ async def test_a_guest_reaches_what_its_policy_allows_through_pauses_forks_and_s
     parent.connect()
     for sandbox in (parent, child):
         assert fetch(sandbox, INTERNET_ADDRESS, OTHER_ADDRESS) == [REFUSED, "outside"]
-        assert sandbox.get_info().network == {"deny_out": [INTERNET_ADDRESS]}
+        assert egress_of(sandbox) == {"deny_out": [INTERNET_ADDRESS]}
     child.update_network({})
     assert (fetch(parent, INTERNET_ADDRESS), fetch(child, INTERNET_ADDRESS)) == ([REFUSED], ["outside"])
 

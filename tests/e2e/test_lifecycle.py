@@ -43,7 +43,7 @@ def test_kill_ends_the_sandbox_and_its_open_streams(sandbox):
     waiting = sandbox.commands.run("sleep 1000", background=True)
     assert (sandbox.is_running(), sandbox.kill(), sandbox.is_running(), sandbox.kill()) == (True, True, False, False)
     for call in (waiting.wait, lambda: out(sandbox, "true"), lambda: sandbox.files.read("x")):
-        with pytest.raises(TimeoutException, match="killed or reached its end of life"):
+        with pytest.raises(TimeoutException, match=r"\[workload:sandbox_killed\]"):
             call()
     for call in (sandbox.get_info, sandbox.connect, sandbox.pause, sandbox.fork, sandbox.create_snapshot):
         with pytest.raises(SandboxNotFoundException):

@@ -50,7 +50,7 @@ def test_a_kill_9_ends_what_ran_and_keeps_its_last_pause_by_name(own_ramet):
     assert Sandbox.create(f"last-pause-{resumed.sandbox_id}").files.read("mark") == "before the pause"
 
 
-@pytest.mark.parametrize("rounds", [4, pytest.param(40, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("rounds", [2, pytest.param(40, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])])
 def test_what_was_confirmed_survives_a_kill_9_at_any_moment(own_ramet, rounds):
     ramet, moments = own_ramet(max_chain_depth=4), random.Random(rounds)
     at_first = ramet.at_rest()

@@ -66,7 +66,9 @@ def daemon(binary):
     """Fails the test if guestd crashed, or if a sanitizer saw a bad access, undefined behaviour or a leak."""
     with tempfile.TemporaryDirectory() as directory, tempfile.TemporaryFile() as log:
         path = Path(directory, "socket")
-        with subprocess.Popen([binary, "--listen", path], stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
+        # A shell's background job ignores SIGINT, and would pass that on to every command. Init ignores nothing.
+        command = ["env", "--default-signal", binary, "--listen", path]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process:
             while process.poll() is None and socket.socket(socket.AF_UNIX).connect_ex(str(path)):
                 time.sleep(0.01)
             try:

@@ -103,7 +103,6 @@ def test_the_basic_roles_prepare_a_host(prepared, host):
     assert host.check_output("swapon --show") == ""
 
 
-@pytest.mark.quick
 def test_a_second_run_changes_nothing_and_does_not_erase_again(prepared, machine):
     machine.run("echo kept >/var/lib/ramet/mine")
     assert prepared.run(*BASICS).changes() == 0
