@@ -116,11 +116,13 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
         limit: Limit = 100,
         token: NextToken = None,
     ) -> JSONResponse:
-        reference = Reference.parse(template or "")
+        if template:
+            try:
+                template = (await plane.database.run(catalogue.resolve, team, template)).template_id
+            except NotFound:  # Sandboxes outlive their template, and still have its name.
+                template = reference.name if (reference := Reference.parse(template)) else template
         after = (started_after - views.UNIX_EPOCH) // timedelta(microseconds=1) if started_after else None
-        wanted = sandboxes.Filter(
-            state.split(","), _metadata_filter(metadata), reference.name if reference else template, after
-        )
+        wanted = sandboxes.Filter(state.split(","), _metadata_filter(metadata), template, after)
         page = await plane.database.run(sandboxes.page, team, wanted, Paging(limit, token, order == "desc"))
         return paged(page, views.listed)
 

@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import pytest
-from e2b import AsyncTemplate, BuildException, Sandbox, SandboxException, Template
+from e2b import AsyncTemplate, BuildException, Sandbox, SandboxException, SandboxQuery, Template
 from e2b.exceptions import TemplateException, TemplateNotFoundException
 
 from ramet.blame import blame_of
@@ -245,6 +245,7 @@ def test_an_image_is_built_once_on_first_use(ramet):
     sandboxes += [Sandbox.create(name) for name in ("docker.io/library/busybox:1.36", f"busybox@{IMAGE.digest}")]
     [template] = everything(Template.list())
     assert {sandbox.get_info().template_id for sandbox in sandboxes} == {template.template_id}
+    assert len(everything(Sandbox.list(SandboxQuery(template="busybox:1.36")))) == len(sandboxes)
     assert (template.build_count, template.description) == (1, "docker.io/library/busybox:1.36")
 
     with pytest.raises(SandboxException, match=r"400: No template could be built .*\[workload:bad_image\]"):
