@@ -1,5 +1,6 @@
 """Passes E2B's sandbox protocol to the host agent. The database is read only if the agent turns a request away."""
 
+import asyncio
 from collections import deque
 from functools import partial
 
@@ -93,6 +94,12 @@ class Protocol:
         if sandbox_id is not None:
             headers.append((SANDBOX_ID_HEADER.encode(), sandbox_id.encode()))
         held: list[Message] = []
+        receive = body.from_the_start()
+
+        async def receive_unless_absent() -> Message:
+            if held:  # What is read now could not be kept for the next try. The end of the refusal cancels this.
+                await asyncio.Event().wait()
+            return await receive()
 
         async def send_unless_absent(message: Message) -> None:
             if message["type"] == "http.response.start" and body.is_repeatable:
@@ -102,5 +109,5 @@ class Protocol:
                 body.forget()
             return held.append(message) if held else await send(message)
 
-        await self._host.forward({**scope, "headers": headers}, body.from_the_start(), send_unless_absent)
+        await self._host.forward({**scope, "headers": headers}, receive_unless_absent, send_unless_absent)
         return held
