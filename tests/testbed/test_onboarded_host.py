@@ -158,6 +158,12 @@ def test_after_a_reboot_a_paused_sandbox_resumes_and_nothing_needs_changing(mach
 
 
 def test_the_contract_and_sdk_suites_pass_on_it(machine, capfd):
+    # For the tests' images. The registry is only unpacked, since installing it would start a service.
+    machine.run(
+        "DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends busybox-static musl-tools\n"
+        "cd $(mktemp -d); apt-get download docker-registry; dpkg-deb -x *.deb .\n"
+        "cp usr/bin/docker-registry /usr/local/bin/"
+    )
     workbench.sync(machine)
     command = [*machine.ssh_command(), machine.name, workbench.in_source_tree(f"pytest --timeout 3600 {SUITES}")]
     with capfd.disabled():
