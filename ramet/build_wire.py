@@ -13,7 +13,7 @@ from pydantic import StringConstraints
 
 from ramet.blame import Blame
 from ramet.errors import RametError
-from ramet.wire import AGENT_PREFIX, Identifier, Message, Resources
+from ramet.wire import AGENT_PREFIX, Identifier, LogLine, Message, Resources
 
 BUILD_PREFIX = f"{AGENT_PREFIX}/builds"
 ARCHIVE_SCHEME = "archive:"
@@ -39,6 +39,12 @@ class RegistryUnavailable(RametError):
 
 class RegistryRateLimited(RegistryUnavailable):
     code = "registry_rate_limited"
+
+
+class BuildCancelled(RametError):
+    status = 409
+    code = "build_cancelled"
+    blame = Blame.WORKLOAD
 
 
 class Login(Message):
@@ -77,13 +83,6 @@ class Build(Message):
     """It gives way to sandboxes and other builds, and is not booted until its first use."""
 
 
-class LogEntry(Message):
-    at: int
-    """Microseconds since the Unix epoch."""
-    level: Literal["debug", "info", "warn", "error"]
-    message: str
-
-
 class BuildFailure(Message):
     message: str
     step: str | None
@@ -94,7 +93,7 @@ class BuildFailure(Message):
 
 class BuildStatus(Message):
     state: Literal["waiting", "building", "ready", "error"]
-    logs: list[LogEntry]
+    logs: list[LogLine]
     """From the offset on. The state is final only in an answer that holds the last of them."""
     failure: BuildFailure | None = None
     resources: Resources | None = None

@@ -12,13 +12,13 @@ from controlplane.api import uploads
 from controlplane.api.common import Authenticate
 from controlplane.db import build_logs
 from controlplane.db import templates as template_rows
-from controlplane.db.build_logs import Level
 from controlplane.plane import Plane
 from controlplane.templates import building
 from controlplane.templates.service import Templates
 from ramet.build_wire import UploadKey
 from ramet.errors import InvalidRequest, Unsupported
 from ramet.import_wire import IMPORTS_PATH, UPLOADS_PATH, Cancelled, Import, Imported, Poll
+from ramet.wire import Level
 
 LogLimit = Annotated[int, Query(ge=0, le=1000)]
 

@@ -12,10 +12,10 @@ from controlplane.creation import NewSandbox
 from controlplane.options import Options
 from ramet.errors import InvalidRequest
 from ramet.network_policy import MAX_ENTRIES, NetworkPolicy
+from ramet.traffic_wire import PROTOCOL_PORT
 from ramet.wire import Envs
 
 DEFAULT_TIMEOUT_S = 300
-ENVD_PORT = 49983
 # The SDKs have no argument for these two, so they come as metadata.
 BOOT_KEY = "ramet.boot"
 DISK_KEY = "ramet.disk_mb"
@@ -74,8 +74,8 @@ class Network(_Egress):
 
     @model_validator(mode="after")
     def _check_ports(self) -> Self:
-        if ENVD_PORT in self.https_ports:
-            raise ValueError(f"httpsPorts cannot hold {ENVD_PORT}, which is the sandbox protocol's")
+        if PROTOCOL_PORT in self.https_ports:
+            raise ValueError(f"httpsPorts cannot hold {PROTOCOL_PORT}, which is the sandbox protocol's")
         return self
 
 

@@ -10,7 +10,7 @@ from controlplane.db.templates import TemplateRow
 from controlplane.names import DEFAULT_TAG
 from controlplane.templates.tags import Described
 from ramet.blame import with_tag
-from ramet.build_wire import LogEntry
+from ramet.wire import LogLine
 
 NO_BUILD = str(uuid.UUID(int=0))
 
@@ -79,11 +79,11 @@ def tag(tagged: Tagged) -> Json:
     return {"tag": tagged.tag, "buildID": build_id(tagged), "createdAt": timestamp(tagged.created_at)}
 
 
-def log_entries(entries: list[LogEntry]) -> list[Json]:
+def log_entries(entries: list[LogLine]) -> list[Json]:
     return [{"timestamp": timestamp(entry.at), "level": entry.level, "message": entry.message} for entry in entries]
 
 
-def status(row: BuildRow, entries: list[LogEntry]) -> Json:
+def status(row: BuildRow, entries: list[LogLine]) -> Json:
     view: Json = {"templateID": row.template_id, "buildID": row.id, "status": row.shown_as}
     if failure := row.failure:
         message = with_tag(failure.message, failure.blame, failure.error_code)

@@ -10,19 +10,13 @@ from controlplane.db.pages import Page, Paging, fetch_page
 from controlplane.db.schema import SYSTEM_TEAM, former_names, template_tags, templates
 from controlplane.db.schema import builds as build_table
 from controlplane.names import Reference, as_image
-from ramet.blame import Blame
-from ramet.errors import InvalidRequest, NotFound, RametError
+from ramet.build_wire import BuildCancelled
+from ramet.errors import InvalidRequest, NotFound
 from ramet.ids import new_id
 
 _INSERT = insert(templates)
 _BY_ID = select(templates).where(templates.c.id == bindparam("name"), templates.c.team_id == bindparam("team_id"))
 _BY_NAME = select(templates).where(templates.c.name == bindparam("name"), templates.c.team_id == bindparam("team_id"))
-
-
-class BuildCancelled(RametError):
-    status = 409
-    code = "build_cancelled"
-    blame = Blame.WORKLOAD
 
 
 @dataclass(frozen=True)

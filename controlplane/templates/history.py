@@ -7,8 +7,8 @@ from controlplane.db.builds import BuildState
 from controlplane.db.database import SECOND, now
 from controlplane.db.schema import build_logs, template_tags
 from controlplane.db.schema import builds as table
-from controlplane.db.templates import BuildCancelled
 from controlplane.plane import Plane
+from ramet.build_wire import BuildCancelled
 
 DAY = 24 * 3600 * SECOND
 BATCH = 100

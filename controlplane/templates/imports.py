@@ -7,10 +7,10 @@ from sqlalchemy import Connection
 from controlplane.db import builds, catalogue, templates
 from controlplane.db.builds import LIVE, BuildRow, BuildState, Recipe
 from controlplane.db.database import now
-from controlplane.db.templates import BuildCancelled, TemplateRow
+from controlplane.db.templates import TemplateRow
 from controlplane.names import DEFAULT_TAG, Reference
 from controlplane.templates.building import Size, check_room
-from ramet.build_wire import ARCHIVE_SCHEME, Login
+from ramet.build_wire import ARCHIVE_SCHEME, BuildCancelled, Login
 from ramet.config import Settings
 from ramet.errors import InvalidRequest, NotFound, OverLimit, RametError
 from ramet.image_names import ImageName

@@ -16,9 +16,3 @@ class StepTimedOut(StepFailed):
 
 class UploadMissing(StepFailed):
     code = "build_upload_missing"
-
-
-class BuildCancelled(RametError):
-    status = 409
-    code = "build_cancelled"
-    blame = Blame.WORKLOAD

@@ -6,13 +6,12 @@ from contextlib import suppress
 from typing import Literal
 
 from hostagent.templates.shell import MAX_LINE_BYTES, abridged
-from ramet.build_wire import BuildFailure, BuildStatus, LogEntry
+from ramet.build_wire import BuildFailure, BuildStatus
 from ramet.errors import RametError, SandboxGone
-from ramet.wire import Resources
+from ramet.wire import Level, LogLine, Resources
 
 PAGE_ENTRIES = 1000
 ENTRY_OVERHEAD_BYTES = 100
-Level = Literal["debug", "info", "warn", "error"]
 
 
 class Job:
@@ -73,7 +72,7 @@ class Job:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), wait_s)
         page = self._entries[offset : offset + PAGE_ENTRIES]
-        logs = [LogEntry(at=at, level=level, message=message) for at, level, message in page]
+        logs = [LogLine(at=at, level=level, message=message) for at, level, message in page]
         if offset + PAGE_ENTRIES < len(self._entries):
             return BuildStatus(state="building", logs=logs, pinned=self.pinned)
         return BuildStatus(

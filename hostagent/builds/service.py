@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from hostagent.admission import Admission
 from hostagent.builds.builder import Builder
 from hostagent.builds.cache import StepCache, key_of
-from hostagent.builds.errors import BuildCancelled
 from hostagent.builds.job import Job
 from hostagent.builds.shared import Shared
 from hostagent.builds.turns import Locks, Turns
@@ -17,7 +16,7 @@ from hostagent.images.service import Images
 from hostagent.launcher import Launcher
 from hostagent.storage import Storage
 from hostagent.templates.booted import BootedTemplates
-from ramet.build_wire import Build, BuildStatus
+from ramet.build_wire import Build, BuildCancelled, BuildStatus
 from ramet.config import Settings
 from ramet.errors import Busy, InvalidRequest, NotFound, RametError, RateLimited, explain
 from ramet.tasks import Background, log_failure
