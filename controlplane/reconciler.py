@@ -29,8 +29,7 @@ from ramet.tasks import log_failure
 
 log = structlog.get_logger()
 
-EXPIRY_INTERVAL_S = 0.25
-REPORT_INTERVAL_S = 1
+EXPIRIES_PER_POLL = 4
 COLLECT_INTERVAL_S = 30
 CLUSTER_COLLECT_INTERVAL_S = 10
 ENDS_REMEMBERED_S = 24 * 3600
@@ -45,6 +44,7 @@ class Reconciler:
     def __init__(self, plane: Plane) -> None:
         self._plane, self._fleet, self._run = plane, plane.fleet, plane.database.run
         self._base, self._expiry = BaseTemplateTracker(plane), Expiry(plane)
+        self._poll_s = plane.settings.poll_interval_s
         self._watching: set[str] = set()
         self._in_outage: set[str] = set()
         self._caught_up: set[str] = set()
@@ -53,13 +53,14 @@ class Reconciler:
         """Alone, it first mends what the last run left, if the agent answers."""
         await self._base.recall()
         background, is_cluster = self._plane.background, self._fleet.is_cluster
+        often_s = self._poll_s / EXPIRIES_PER_POLL
         if is_cluster:
-            background.repeat("taking up hosts", EXPIRY_INTERVAL_S, self._take_up_hosts)
+            background.repeat("taking up hosts", often_s, self._take_up_hosts)
         else:
             await self._visit(LOCAL)
             await _unless_away(self._collect)
-            background.repeat("reconciling", REPORT_INTERVAL_S, partial(self._visit, LOCAL))
-        background.repeat("ending overdue sandboxes", EXPIRY_INTERVAL_S, partial(_unless_away, self.expire))
+            background.repeat("reconciling", self._poll_s, partial(self._visit, LOCAL))
+        background.repeat("ending overdue sandboxes", often_s, partial(_unless_away, self.expire))
         interval_s = CLUSTER_COLLECT_INTERVAL_S if is_cluster else COLLECT_INTERVAL_S
         background.repeat("collecting snapshots", interval_s, partial(_unless_away, self._collect))
 
@@ -70,13 +71,13 @@ class Reconciler:
 
     async def _watch(self, host_id: str) -> None:
         # Hosts that are taken up together would otherwise be visited together ever after.
-        await asyncio.sleep(random.uniform(0, min(REPORT_INTERVAL_S, len(self._watching) / 100)))
+        await asyncio.sleep(random.uniform(0, min(self._poll_s, len(self._watching) / 100)))
         while host_id in self._fleet.watched:
             try:
                 await self._visit(host_id)
             except Exception as error:
                 log_failure("reconciling", error, host=host_id)
-            await asyncio.sleep(REPORT_INTERVAL_S)
+            await asyncio.sleep(self._poll_s)
         self._watching.remove(host_id)
         self._caught_up.discard(host_id)
         self._in_outage.discard(host_id)

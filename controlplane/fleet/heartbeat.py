@@ -16,7 +16,6 @@ from controlplane.plane import Plane
 
 log = structlog.get_logger()
 
-INTERVAL_S = 1
 FAREWELL_S = 2
 
 
@@ -31,7 +30,7 @@ class Heartbeat:
         self._run, self._read = plane.database.run_unsynced, plane.database.read
         self._beats: dict[str, tuple[int, float]] = {}
         """Each replica's last beat, and since when this one has seen it stand. So no two clocks are compared."""
-        self._looked_at = 0.0
+        self._interval_s, self._looked_at = plane.settings.poll_interval_s, 0.0
         self._share: dict[str, bool] = {}
 
     async def start(self) -> None:
@@ -39,8 +38,8 @@ class Heartbeat:
         await self.share()
         background = self._plane.background
         # Apart, so that a replica does not look dead because its other work is slow.
-        background.repeat("showing that this replica lives", INTERVAL_S, self.beat)
-        background.repeat("sharing out the hosts", INTERVAL_S, self.share)
+        background.repeat("showing that this replica lives", self._interval_s, self.beat)
+        background.repeat("sharing out the hosts", self._interval_s, self.share)
 
     async def beat(self) -> None:
         with suppress(DatabaseUnavailable):  # The database logs its outage, once.
@@ -51,7 +50,7 @@ class Heartbeat:
         beats, moment = await self._read(replicas.beats), time.monotonic()
         patience_s = self._plane.settings.replica_silent_s
         # What kept this replica from the database may have kept all. Each gets its full time again.
-        earlier = self._beats if moment - self._looked_at < patience_s / 2 + INTERVAL_S else {}
+        earlier = self._beats if moment - self._looked_at < patience_s / 2 + self._interval_s else {}
         self._looked_at = moment
         self._beats = {
             name: earlier[name] if name in earlier and earlier[name][0] == at else (at, moment)

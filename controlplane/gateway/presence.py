@@ -29,7 +29,6 @@ TRIES = 4
 # After this the hosts are asked, since a database that hangs takes longer to be known for gone.
 DATABASE_PATIENCE_S = 1
 MOVE_POLL_S = 0.1
-RECONCILED_IN_S = 1
 _COLUMNS = schema.sandboxes.c
 _TOKENS = select(_COLUMNS.id, _COLUMNS.access_token).where(_COLUMNS.state.in_(list(SHOWN_AS)))
 _COMES_BACK = or_(_COLUMNS.options["resume_on_traffic"].as_boolean(), _COLUMNS.end_code.in_(IN_TRANSIT))
@@ -116,7 +115,7 @@ class Presence:
         if row.state != State.RUNNING:
             await self._bring_back(row, absence, may_wake)
         elif row.checkpoint_id:  # If its VM has died, it is about to be taken back to that.
-            await asyncio.sleep(RECONCILED_IN_S)
+            await asyncio.sleep(self._plane.settings.poll_interval_s)
 
     async def _poll(self, sandbox_id: str) -> SandboxRow:
         await asyncio.sleep(MOVE_POLL_S)

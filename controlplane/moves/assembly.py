@@ -9,8 +9,6 @@ from controlplane.moves.keeper import Keeper
 from controlplane.moves.room import Room
 from controlplane.plane import Plane
 
-INTERVAL_S = 1
-
 
 class Moves:
     def __init__(self, plane: Plane) -> None:
@@ -26,5 +24,6 @@ class Moves:
 
 
 def install(plane: Plane) -> None:
-    interval_s = min(INTERVAL_S, plane.settings.lease_s / 10)
+    settings = plane.settings
+    interval_s = min(settings.poll_interval_s, settings.lease_s / 10, settings.min_checkpoint_s)
     plane.background.repeat("moving sandboxes", interval_s, Moves(plane).step)

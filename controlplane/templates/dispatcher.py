@@ -21,8 +21,6 @@ from ramet.ids import new_id
 from ramet.tasks import log_failure
 from ramet.wire import Resources
 
-ROUND_INTERVAL_S = 1
-
 
 def begin_next(
     db: Connection, worker_id: str, placement: Placement, closed_lanes: Collection[str], max_imports: int
@@ -65,7 +63,7 @@ class Dispatcher:
             except Exception as error:
                 log_failure("starting builds", error)
             with suppress(TimeoutError):
-                async with asyncio.timeout(ROUND_INTERVAL_S):
+                async with asyncio.timeout(self._plane.settings.poll_interval_s):
                     await self._woken.wait()
 
     async def _round(self) -> None:

@@ -50,7 +50,7 @@ class Rack:
             "balancer_check_timeout_s": PATIENCE_S,
             "monitoring_scrape_interval_s": 60,
             "controlplane_settings": dict.fromkeys(("host_silent_s", "replica_silent_s", "move_wait_s"), PATIENCE_S)
-            | {"database_timeout_s": 60},
+            | {"database_timeout_s": 60, "poll_interval_s": 10},
         }
         self.variables["hostagent_settings"] |= {"warm_pool": 0, "spare_jails": 1}
         self.variables["hostagent_settings"] |= dict.fromkeys(

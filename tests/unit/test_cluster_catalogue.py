@@ -19,7 +19,7 @@ from ramet.errors import HostUnreachable, NotFound
 from ramet.wire import BaseTemplate, HostFacts, LogLine, Resources, SnapshotStatus
 
 SIZE = Resources(cpu_count=1, memory_mb=512, disk_mb=1024)
-SETTINGS = Settings(build_host_wait_s=0.2, concurrent_builds=2)
+SETTINGS = Settings(build_host_wait_s=0.2, concurrent_builds=2, poll_interval_s=0.02)
 SIZES = dict.fromkeys(("cpu_count", "memory_mb", "promisable_mb", "spare_mb", "max_sandboxes"), 4096)
 FACTS = HostFacts(host_class="class", disk_format="qcow2", **SIZES)
 
@@ -108,7 +108,6 @@ class World:
 
 @pytest.fixture
 async def world(tmp_path, monkeypatch):
-    monkeypatch.setattr("controlplane.templates.dispatcher.ROUND_INTERVAL_S", 0.02)
     monkeypatch.setattr("controlplane.templates.jobs.LOG_BATCH_S", 0.02)
     world = World(SqliteDatabase(tmp_path / "state.db"))
     await world.database.migrate()

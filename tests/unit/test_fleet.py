@@ -15,7 +15,8 @@ from controlplane.fleet.members import HostState
 from controlplane.remote_agent import NotSent
 from controlplane.states import State
 from ramet.blame import End
-from ramet.errors import HostUnreachable, RametError
+from ramet.config import load_settings
+from ramet.errors import HostUnreachable, RametError, SetupError
 from ramet.network_policy import NetworkPolicy
 from ramet.traffic_wire import FRAME
 from ramet.wire import Ended
@@ -36,6 +37,14 @@ async def reconciled(host):
 
 async def is_in(cluster, row, state):
     return (await cluster.row(row)).state == state
+
+
+def test_polling_too_rare_to_show_life_is_refused(monkeypatch):
+    monkeypatch.setenv("RAMET_POLL_INTERVAL_S", "4")
+    with pytest.raises(SetupError, match=r"RAMET_POLL_INTERVAL_S=4: .* RAMET_REPLICA_SILENT_S, which is 10"):
+        load_settings()
+    monkeypatch.setenv("RAMET_REPLICA_SILENT_S", "12")
+    assert load_settings().poll_interval_s == 4
 
 
 def test_a_replica_that_goes_moves_only_its_own_hosts():
