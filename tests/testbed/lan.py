@@ -30,5 +30,5 @@ class Lan:
         settings = rf"[Match]\nName=eth1\n[Link]\nMTUBytes=9000\n[Network]\nAddress={address}/24\n"
         machine.run(
             f"printf '{settings}' >/etc/systemd/network/eth1.network; networkctl reload\n"
-            f"until ip address show eth1 | grep -q 'inet {address}/'; do sleep 1; done"
+            f"until ip address show eth1 | grep 'inet {address}/'; do sleep 1; done"
         )
