@@ -37,6 +37,7 @@ def make_disk(machine: Machine) -> Path:
 def mount(machine: Machine) -> None:
     machine.copy_in([Path(__file__).with_name("compiled.py")], "/srv/")
     machine.run(
+        "if grep -q /srv/bytecode /etc/fstab; then exit; fi\n"
         "mkdir -p /srv/bytecode; echo '/dev/disk/by-id/virtio-bytecode /srv/bytecode ext4 ro 0 0' >>/etc/fstab\n"
         "mount /srv/bytecode; cat /srv/compiled.py >/etc/python3.*/sitecustomize.py; python3 -c pass"
     )

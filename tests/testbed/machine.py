@@ -45,7 +45,11 @@ class Machine:
         self.destroy()
         self.directory.mkdir(parents=True)
 
-    def boot(
+    def boot(self, image: Image, **hardware) -> None:
+        self.power_on(image, **hardware)
+        self.await_login()
+
+    def power_on(
         self,
         image: Image,
         *,
@@ -54,11 +58,9 @@ class Machine:
         disks: Sequence[Path] = (),
         devices: Sequence[str] = (),
     ) -> None:
-        """Boots a fresh copy of the image, and returns once SSH works. Spare disks are blank, unless it had some."""
-        root = self._new_disk("root", "-b", image.disk, "-F", "raw")
-        spares = [self.directory / f"{serial}.qcow2" for serial in SPARE_DISKS]
-        for spare in (spare for spare in spares if not spare.exists()):
-            self._new_disk(spare.stem, "-o", f"size={SPARE_DISKS[spare.stem]}")
+        """With the disks that it had, or else a copy of the image and blank spares."""
+        root = self._disk("root", "-b", image.disk, "-F", "raw")
+        spares = [self._disk(serial, "-o", f"size={size}") for serial, size in SPARE_DISKS.items()]
         port = _free_port()
         self._write_ssh_config(image, port)
         # A reboot after a panic fails the test that was running, where a halt would hang it.
@@ -73,6 +75,8 @@ class Machine:
             *("-daemonize", "-pidfile", self._pid_file),
         ]
         subprocess.run(command, stdin=subprocess.DEVNULL, check=True)
+
+    def await_login(self) -> None:
         self._await_boot(other_than="")
         self.copy_in([Path(__file__).with_name("zip_bytecode.py")], f"{_PYTHON_PACKAGES}/")
         self.run(f"echo 'import zip_bytecode' >{_PYTHON_PACKAGES}/zip_bytecode.pth; python3 -c pass")
@@ -87,6 +91,10 @@ class Machine:
             with suppress(ProcessLookupError), os.fdopen(os.pidfd_open(pid), "rb") as process:
                 signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
                 select.select([process], [], [])
+
+    def wipe_system(self) -> None:
+        self.pull_plug()
+        (self.directory / "root.qcow2").unlink()
 
     def destroy(self) -> None:
         self.pull_plug()
@@ -124,9 +132,9 @@ class Machine:
             finally:
                 ssh.terminate()
 
-    def _new_disk(self, serial: str, *options: str | Path) -> Path:
-        path = self.directory / f"{serial}.qcow2"
-        subprocess.run([find("qemu-img"), "create", "-q", "-f", "qcow2", *options, path], check=True)
+    def _disk(self, serial: str, *options: str | Path) -> Path:
+        if not (path := self.directory / f"{serial}.qcow2").exists():
+            subprocess.run([find("qemu-img"), "create", "-q", "-f", "qcow2", *options, path], check=True)
         return path
 
     def _write_ssh_config(self, image: Image, port: int) -> None:

@@ -73,34 +73,38 @@ class Rack:
         self.groups["ramet_s3"] = [CONTROL]
 
     def switch_on(self) -> None:
-        """Boots, bare, the servers that are not running."""
+        """Boots the servers that are not running: bare the first time, and later as their disks were left."""
         bytecode.compile_wheels(dist())
-        for hosts in (SANDBOX_HOSTS[:1], (CONTROL, *SANDBOX_HOSTS[1:])):
-            off = [host for host in hosts if not self.machines[host].pid]
-            for host in off:
-                self.machines[host].create()
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(self._boot, off))
+        off = [host for host in (*SANDBOX_HOSTS, CONTROL) if not self.machines[host].pid]
+        for host in off:
+            self._power_on(host)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._set_up, off))
 
     def reinstall(self, host: str) -> None:
         """Cuts the power, and brings the server back with a bare system. Its data disk stays."""
         self.machines[host].run("sync")
-        self.machines[host].pull_plug()
-        self._boot(host)
+        self.machines[host].wipe_system()
+        self.switch_on()
 
     def destroy(self) -> None:
         for machine in self.machines.values():
             machine.destroy()
 
-    def _boot(self, host: str) -> None:
-        machine, address = self.machines[host], self.addresses[host]
-        disks, devices = [bytecode.make_disk(machine)], self._lan.devices(machine, address)
+    def _power_on(self, host: str) -> None:
+        machine = self.machines[host]
+        machine.directory.mkdir(parents=True, exist_ok=True)
+        disks, devices = [bytecode.make_disk(machine)], self._lan.devices(machine, self.addresses[host])
         # With fewer real cores than emulated ones, a server's CPUs would spin while they wait for each other.
-        machine.boot(image.ensure_built(self.suite), cpus=1, memory_mb=4096, disks=disks, devices=devices)
+        machine.power_on(image.ensure_built(self.suite), cpus=1, memory_mb=4096, disks=disks, devices=devices)
+
+    def _set_up(self, host: str) -> None:
+        machine = self.machines[host]
+        machine.await_login()
         bytecode.mount(machine)
         # Emulated, idle services would take half of the CPU from the playbooks.
         machine.run("systemctl set-property ssh.service CPUWeight=400")
-        self._lan.configure(machine, address)
+        self._lan.configure(machine, self.addresses[host])
 
     def inventories(self, **overrides: object) -> list[Path]:
         """The shared one, and one that says how to reach these servers."""
