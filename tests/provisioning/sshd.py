@@ -76,6 +76,8 @@ class Sshd:
             f"AuthorizedKeysFile {self.directory}/authorized_keys",
             *("PidFile none", "StrictModes no", "UsePAM no", "PasswordAuthentication no", "MaxStartups 100"),
             *("KbdInteractiveAuthentication no", f"PermitOpen 127.0.0.2:{self.port}"),
+            # As on a hardened server.
+            "KexAlgorithms curve25519-sha256",
         ]
         # From OpenSSH 9.8 on, sshd is several programs.
         helpers = {name: UNPACKED / f"usr/lib/openssh/sshd-{name.lower()}" for name in ("Session", "Auth")}

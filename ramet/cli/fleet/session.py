@@ -10,12 +10,13 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import fabric
 import paramiko
 from invoke.context import Context
 from invoke.exceptions import CommandTimedOut, ThreadException
+from paramiko.kex_curve25519 import KexCurve25519
 
 from ramet.cli.fleet.hosts import Failed, Host, Unreachable
 from ramet.cli.fleet.openssh import Route
@@ -35,6 +36,14 @@ class Ran:
     status: int
     stdout: str
     stderr: str
+
+
+def _transport(sock: socket.socket, **options: Any) -> paramiko.Transport:
+    """Paramiko knows X25519 only by the name that it had before RFC 8731, which a hardened server may not offer."""
+    transport: Any = paramiko.Transport(sock, **options)
+    transport._kex_info = {"curve25519-sha256": KexCurve25519, **transport._kex_info}
+    transport.get_security_options().kex += ("curve25519-sha256",)
+    return cast("paramiko.Transport", transport)
 
 
 class _OnlyKnownKeys(paramiko.MissingHostKeyPolicy):
@@ -79,6 +88,7 @@ class Session:
             "key_filename": route.key_files(),
             "look_for_keys": False,
             "password": self.host.password,
+            "transport_factory": _transport,
             "disabled_algorithms": {"keys": policy.other_types()},
             **dict.fromkeys(("banner_timeout", "auth_timeout", "channel_timeout"), patience_s),
         }
