@@ -52,7 +52,8 @@
         directory: >-
           {{ leader.rollout_previous.directory | default(rollout_plane.directory) if rollout_backwards | default(false)
              else leader.release_directory | default(rollout_plane.directory) }}
-        command: [setpriv, --reuid, ramet, --regid, ramet, --clear-groups, "{{ directory }}/venv/bin/ramet", upgrade, check]
+        # Unlike setpriv, this gives the user its own HOME, where libpq looks for a certificate.
+        command: [runuser, --user, ramet, --, "{{ directory }}/venv/bin/ramet", upgrade, check]
       delegate_to: "{{ cluster_leader }}"
       register: rollout_report
       changed_when: false

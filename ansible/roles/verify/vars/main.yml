@@ -16,7 +16,8 @@ verify_units: >-
 verify_listing: "{{ verify_listed.hosts | default([]) | selectattr('id', '==', inventory_hostname) | first | default({}) }}"
 verify_problems: >-
   {{ verify_audit.problems
-     + (verify_doctor.stdout_lines + verify_doctor.stderr_lines if verify_doctor.rc | default(0) != 0 else [])
+     + ((verify_doctor.stdout_lines + verify_doctor.stderr_lines) | select | reject('match', 'ok ') | list
+        if verify_doctor.rc | default(0) != 0 else [])
      + ([verify_listed.msg] if verify_listed is failed and inventory_hostname == ansible_play_batch[0] else [])
      + (['the cluster does not hear from this host'] if 'hosts' in verify_listed and ramet_runs_agent
         and not verify_listing.answers | default(false) else [])
