@@ -183,7 +183,7 @@ def test_the_fleet_commands_work_from_the_same_inventory(rack, tmp_path):
 
     reports = [json.loads(line) for line in fleet("status", "--json").splitlines()]
     assert {it["host"]: it["state"] for it in reports} == {CONTROL: None, **dict.fromkeys(SANDBOX_HOSTS, "ready")}
-    assert sorted(fleet("run", "--sudo", "whoami").splitlines()) == [f"{name} | root" for name in rack.machines]
+    assert sorted(fleet("run", "--sudo", "whoami").splitlines()) == [f"{name:9} | root" for name in rack.machines]
     assert {json.loads(line)["host"] for line in fleet("logs", "--json", "--since=-24h").splitlines()} == {*SERVICES}
 
     assert "may be switched off" in fleet("drain", SANDBOX_HOSTS[0], "--patience=600")
