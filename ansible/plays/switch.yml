@@ -1,6 +1,7 @@
 ---
 - name: Switch {{ rollout_title | default('nothing') }}
-  hosts: "{{ rollout_hosts | default('rollout_nobody') }}"
+  # In the inventory's order. That of the rollout's own groups is the order in which the hosts answered.
+  hosts: ramet:&{{ rollout_hosts | default('rollout_nobody') }}
   serial: "{{ rollout_serial | default(1) }}"
   become: true
   gather_facts: false
