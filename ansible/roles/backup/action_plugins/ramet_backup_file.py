@@ -1,4 +1,4 @@
-"""Checks a backup on the controller, and sets the fact backup_secrets without showing it."""
+"""Checks a backup on the controller, and returns its path and its secrets without showing them."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ class ActionModule(ActionBase):
             raise AnsibleActionFail("Name the backup with `-e backup_file=/ABSOLUTE/PATH`.")
         path = Path(self._task.args["path"]).expanduser().absolute()
         try:
-            facts = {"backup_secrets": secrets_of(path), "backup_path": str(path)}
+            secrets = secrets_of(path)
         except OSError as error:
             raise AnsibleActionFail(f"Cannot read {path}: {error.strerror}.") from None
         except (tarfile.TarError, KeyError, ValueError):
@@ -40,4 +40,4 @@ class ActionModule(ActionBase):
             ) from None
         # Only now, since no_log in the task would hide the errors above too.
         self._task.no_log = True
-        return {"changed": False, "ansible_facts": facts}
+        return {"changed": False, "path": str(path), "secrets": secrets}

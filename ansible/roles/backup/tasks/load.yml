@@ -10,7 +10,7 @@
   block:
     - name: Copy the backup
       ansible.builtin.copy:
-        src: "{{ backup_path }}"
+        src: "{{ backup_opened.path }}"
         dest: "{{ backup_staging }}"
         owner: root
         group: root

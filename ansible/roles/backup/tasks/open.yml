@@ -3,3 +3,4 @@
   ramet_backup_file:
     path: "{{ backup_file }}"
   run_once: true
+  register: backup_opened

@@ -16,7 +16,7 @@ secrets_needs_authority: >-
      | map(attribute='tls_cert_file', default='') | reject | list | length > 0 }}
 secrets_known: >-
   {{ secrets_read.results | map(attribute='held') | reverse | combine
-     | combine(backup_secrets | default({}), secrets_pinned | dict2items | selectattr('value') | items2dict) }}
+     | combine(backup_opened.secrets | default({}), secrets_pinned | dict2items | selectattr('value') | items2dict) }}
 secrets_joined_hosts: >-
   {{ ansible_play_batch | difference(cluster.groups.control) | map('extract', hostvars)
      | selectattr('ansible_facts.ramet.has_join_token') | map(attribute='inventory_hostname') | sort }}
