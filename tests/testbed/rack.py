@@ -75,6 +75,7 @@ class Rack:
     def switch_on(self) -> None:
         """Boots the servers that are not running: bare the first time, and later as their disks were left."""
         bytecode.compile_wheels(dist())
+        # The first is the hub, whose sockets the others plug into.
         off = [host for host in (*SANDBOX_HOSTS, CONTROL) if not self.machines[host].pid]
         for host in off:
             self._power_on(host)

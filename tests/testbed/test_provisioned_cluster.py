@@ -198,7 +198,7 @@ def test_the_fleet_commands_work_from_the_same_inventory(rack, tmp_path):
 def test_a_missing_guest_kernel_is_named_by_verify_and_mended_by_site(rack):
     host = rack.machines[SANDBOX_HOSTS[1]]
     kernel = host.run(
-        '. /etc/ramet/hostagent.env; rm -f "$RAMET_IMAGES/kernel/vmlinuz"; echo $RAMET_IMAGES/kernel/vmlinuz'
+        '. /etc/ramet/hostagent.env; rm "$RAMET_IMAGES/kernel/vmlinuz"; echo $RAMET_IMAGES/kernel/vmlinuz'
     )
     run = rack.play("verify", verify_smoke=False)
     assert (run.status != 0, run.recap["failed"], run.recap["changed"]) == (True, 1, 0), run.output
