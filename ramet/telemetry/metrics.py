@@ -18,6 +18,8 @@ class Work:
     def __init__(self, noun: str, what: str, *labels: str) -> None:
         self._count = Counter(f"ramet_{noun}s", f"{what}, by outcome.", [*labels, "code"])
         self._seconds = Histogram(f"ramet_{noun}_seconds", f"{what}: time to succeed.", labels, buckets=SECONDS)
+        if not labels:
+            self._count.labels(OK)  # From zero, as its histogram is. `rate` misses all that a series is born with.
 
     @contextmanager
     def measure(self, *labels: str) -> Iterator[None]:
