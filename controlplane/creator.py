@@ -16,6 +16,7 @@ from controlplane.starting import Launch, Starter, scheduler_of
 from controlplane.states import State
 from ramet.errors import Busy, HostUnreachable, RametError
 from ramet.ids import new_id
+from ramet.telemetry.phases import lap
 
 EARLIER_TIMEOUT_S = 45
 EARLIER_POLL_S = 0.02
@@ -33,6 +34,7 @@ class Creator:
             sandbox_id = new_id()
             with self._plane.working_on(sandbox_id):
                 row, search = await self.place(sandbox_id, team_id, wanted, unanswered)
+                lap("place")
                 if row and row.id == sandbox_id:
                     try:
                         return await self._starter.launch(row, launch, search)

@@ -17,6 +17,7 @@ from controlplane.starting import Launch, Starter, scheduler_of
 from controlplane.states import about
 from ramet.errors import Busy, RametError, explain
 from ramet.ids import new_id
+from ramet.telemetry.phases import lap, timed
 from ramet.wire import Capture
 
 CONCURRENT_STARTS = 128
@@ -46,12 +47,16 @@ class Fork:
         try:
             with plane.working_on(self._snapshot_id, *(row.id for row in children)):
                 await self._run(self._begin, pausing.origin(plane.id, plane.fleet, parent))
+                lap("record")
                 with about(parent.id):
                     request = Capture(epoch=parent.epoch, snapshot_id=self._snapshot_id, purpose="fork")
                     await plane.fleet.host(parent.host_id).capture(parent.id, request)
+                lap("host")
                 at_home = await self._add_at_home()
+                lap("place")
                 starts = (self._start(row, is_added=number < at_home) for number, row in enumerate(children))
                 results = await asyncio.gather(*starts, return_exceptions=True)
+                lap("children")
         finally:
             await plane.collect(self._snapshot_id)
         return [result if isinstance(result, SandboxRow) else explain(result) for result in results]
@@ -75,7 +80,12 @@ class Fork:
         return booked.result if booked else 0
 
     async def _start(self, row: SandboxRow, *, is_added: bool) -> SandboxRow:
+        with timed("controlplane", "fork_child", row.id):
+            return await self._start_in_turn(row, is_added=is_added)
+
+    async def _start_in_turn(self, row: SandboxRow, *, is_added: bool) -> SandboxRow:
         async with self._slots:
+            lap("queue")
             if self._snapshot is None:
                 return await self._starter.launch(row, self._launch, None)
             search = self._starter.search(self._snapshot, self._need(self._snapshot), waits=self._refusal is None)

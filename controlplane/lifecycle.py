@@ -23,6 +23,7 @@ from ramet.blame import End
 from ramet.errors import Busy, Conflict, HostUnreachable, NotFound, RametError, SandboxGone
 from ramet.ids import new_id
 from ramet.network_policy import NetworkPolicy
+from ramet.telemetry.phases import lap, timed
 from ramet.wire import Capture
 
 SETTLE_TIMEOUT_S = 45
@@ -71,7 +72,8 @@ class Lifecycle:
         return row
 
     async def create(self, team_id: str, wanted: NewSandbox) -> SandboxRow:
-        return await self._creator.create(team_id, wanted)
+        with timed("controlplane", "create"):
+            return await self._creator.create(team_id, wanted)
 
     async def connect(
         self,
@@ -141,11 +143,12 @@ class Lifecycle:
         require_answer: bool = False,
         end: End = End.PAUSED,
         only_if_overdue: bool = False,
+        only_if_idle: bool = False,
     ) -> None:
         snapshot_id, running, row = new_id("snap-"), None, None
         is_asked_for = end == End.PAUSED and not only_if_overdue
         try:
-            with self._plane.working_on(sandbox_id, snapshot_id):
+            with self._plane.working_on(sandbox_id, snapshot_id), timed("controlplane", "pause", sandbox_id):
                 while row is None:
                     running = await self._running(team_id, sandbox_id, Conflict, or_in_transit=True)
                     if only_if_overdue and running.ends_at > now():
@@ -157,6 +160,7 @@ class Lifecycle:
                         raise Conflict(f"Sandbox {sandbox_id} is on its way to another host already.")
                     elif await self._run(pausing.stay_paused, running):
                         return
+                lap("record")
                 request = Capture(
                     epoch=row.epoch,
                     snapshot_id=snapshot_id,
@@ -164,6 +168,7 @@ class Lifecycle:
                     require_answer=require_answer,
                     memory=memory,
                     end=end,
+                    only_if_idle=only_if_idle,
                 )
                 try:
                     with about(row.id):
@@ -173,8 +178,10 @@ class Lifecycle:
                 except Exception:
                     await self._run(pausing.undo_pause, row)
                     raise
+                lap("host")
                 if not await self._run(pausing.finish_pause, row):
                     raise not_found(row.id, "it was killed while it paused", End.KILLED)
+                lap("confirm")
                 scheduler_of(self._plane).publisher.publish_later(row.host_id, snapshot_id)
         finally:
             await self._plane.collect(
@@ -187,7 +194,8 @@ class Lifecycle:
     async def fork(self, team_id: str, sandbox_id: str, count: int, timeout_s: int) -> list[SandboxRow | RametError]:
         parent = await self._running(team_id, sandbox_id, Conflict)
         self._plane.check_accepting()
-        return await Fork(self._plane, parent, count, timeout_s).run()
+        with timed("controlplane", "fork", parent.id):
+            return await Fork(self._plane, parent, count, timeout_s).run()
 
     async def snapshot(self, team_id: str, sandbox_id: str, name: str | None, *, memory: bool = True) -> Tagged:
         reference = Reference.for_naming(name, team_id) if name else None
@@ -196,22 +204,27 @@ class Lifecycle:
         row = await self._running(team_id, sandbox_id, NotFound)
         snapshot_id, replaced = new_id("snap-"), list[str]()
         try:
-            with self._plane.working_on(snapshot_id):
+            with self._plane.working_on(snapshot_id), timed("controlplane", "snapshot", row.id):
                 await self._run(pausing.begin_snapshot, row, reference, snapshot_id, memory, self._origin(row))
+                lap("record")
                 with about(row.id):
                     await self._host(row.host_id).capture(
                         row.id, Capture(epoch=row.epoch, snapshot_id=snapshot_id, purpose="snapshot", memory=memory)
                     )
+                lap("host")
                 tagged, replaced = await self._run(pausing.finish_snapshot, row, reference, snapshot_id)
+                lap("confirm")
                 scheduler_of(self._plane).publisher.publish_later(row.host_id, snapshot_id)
                 return tagged
         finally:
             await self._plane.collect(snapshot_id, *replaced)
 
     async def kill(self, team_id: str, sandbox_id: str) -> None:
-        while True:
-            row = await self.get(team_id, sandbox_id)
-            if await self._run(sandboxes.end, row, "it was killed", End.KILLED):
-                break
-        await self._starter.stop(row)
+        row = await self.get(team_id, sandbox_id)
+        with timed("controlplane", "kill", row.id):
+            while not await self._run(sandboxes.end, row, "it was killed", End.KILLED):
+                row = await self.get(team_id, sandbox_id)
+            lap("record")
+            await self._starter.stop(row)
+            lap("host")
         await self._plane.collect(row.snapshot_id, row.next_snapshot_id, row.checkpoint_id)

@@ -21,6 +21,7 @@ from controlplane.scheduler.search import Search, may_have_started
 from controlplane.states import State, not_found
 from ramet.blame import End
 from ramet.errors import HostUnreachable, NotFound, RametError, explain
+from ramet.telemetry.phases import lap, timed
 from ramet.wire import Start
 
 _schedulers = WeakKeyDictionary[Plane, Scheduler]()
@@ -62,7 +63,7 @@ class Starter:
         def begin(db: Connection, host_id: str) -> SandboxRow | None:
             return pausing.begin_resume(db, wanted, host_id, self._plane.id)
 
-        with self._plane.working_on(row.id):
+        with self._plane.working_on(row.id), timed("controlplane", "resume", row.id):
             if not self._fleet.is_cluster:
                 search, resuming = None, await self._run(begin, row.host_id)
             elif snapshot := await self._plane.database.read(pausing.paused_as, row):
@@ -72,6 +73,7 @@ class Starter:
                 resuming = await search.book(row.id, begin)
             else:
                 return None
+            lap("place")
             return resuming and await self.launch(resuming, launch, search)
 
     def _request(self, row: SandboxRow, launch: Launch) -> Start:
@@ -95,6 +97,7 @@ class Starter:
             if row.options.checkpoint_s:
                 await self._leases.cover(row)
             await self._fleet.host(row.host_id).start(row.id, self._request(row, launch))
+        lap("host")
 
     async def launch(self, row: SandboxRow, launch: Launch, search: Search | None) -> SandboxRow:
         """Take a sandbox that is starting or resuming to running, or back to where it came from."""
@@ -137,6 +140,7 @@ class Starter:
         if running is None:
             await self.stop(row)
             raise not_found(row.id, "it was killed while it started", End.KILLED)
+        lap("confirm")
         return running
 
     async def stop(self, row: SandboxRow) -> None:

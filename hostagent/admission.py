@@ -8,6 +8,8 @@ from ramet.wire import Resources
 
 # What a sandbox takes from the host soon after it starts, before MemAvailable shows it.
 STARTING_COST_MB = 48
+# More sandboxes grow faster, so by default the reserve is a share of the host.
+RESERVED_SHARE, LEAST_RESERVE_MB = 1 / 32, 256
 
 
 class Admission:
@@ -15,11 +17,17 @@ class Admission:
         self._settings = settings
         self.total_mb = host.memory_mb("MemTotal")
         self.promisable_mb = int(self.total_mb * settings.memory_overcommit)
+        given_mb, usual_mb = settings.memory_reserve_mb, max(LEAST_RESERVE_MB, int(self.total_mb * RESERVED_SHARE))
+        self._reserve_mb = usual_mb if given_mb is None else given_mb
         self.sandbox_count = self.promised_mb = 0
+
+    def short_mb(self) -> int:
+        """Above zero from twice the reserve down, so that memory is taken back before any start is refused."""
+        return 2 * self._reserve_mb - host.memory_mb("MemAvailable")
 
     def spare_mb(self) -> int:
         """What is left once the reserve and one more start are taken off. Below zero, the next start is refused."""
-        return host.memory_mb("MemAvailable") - self._settings.memory_reserve_mb - STARTING_COST_MB
+        return host.memory_mb("MemAvailable") - self._reserve_mb - STARTING_COST_MB
 
     def admit(self, resources: Resources, others_starting: int) -> Lease:
         settings, size_mb, limit_mb = self._settings, resources.memory_mb, self.promisable_mb
@@ -35,10 +43,10 @@ class Admission:
                 f"The host has no memory left: sandboxes were promised {self.promised_mb} MiB of the {limit_mb} that "
                 f"RAMET_MEMORY_OVERCOMMIT allows, and this one needs {size_mb}. Kill or pause some."
             )
-        if spare_mb < settings.memory_reserve_mb + STARTING_COST_MB:
+        if spare_mb < self._reserve_mb + STARTING_COST_MB:
             raise NoCapacity(
                 f"The host has no memory left: {max(spare_mb, 0)} MiB are available, and RAMET_MEMORY_RESERVE_MB keeps "
-                f"{settings.memory_reserve_mb} for running sandboxes. Kill or pause some."
+                f"{self._reserve_mb} for running sandboxes. Kill or pause some."
             )
         return self.count(resources)
 

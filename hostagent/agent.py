@@ -8,6 +8,7 @@ from hostagent.admission import Admission
 from hostagent.builds.service import Builds
 from hostagent.capture import Capturer
 from hostagent.consoles import ConsoleLogs
+from hostagent.density.reclaim import Reclaimer
 from hostagent.launcher import Launcher
 from hostagent.records import RunRecords
 from hostagent.reporting import Reporter
@@ -25,6 +26,7 @@ from ramet.blame import End
 from ramet.config import Settings
 from ramet.errors import Conflict, StaleEpoch
 from ramet.tasks import Background, Lease
+from ramet.telemetry.phases import lap
 from ramet.wire import Capture, Report, SetNetwork, Start
 
 TRIM_INTERVAL_S = 5
@@ -59,7 +61,12 @@ class HostAgent:
         self._background = Background()
         self._background.repeat("trimming caches", TRIM_INTERVAL_S, storage.trim_caches)
         self.sampler = metrics.Sampler(self.runs)
-        self._background.repeat("sampling metrics", metrics.INTERVAL_S, self.sampler.sample_the_busy)
+        self._reclaimer = Reclaimer(self.runs, self.admission, settings, self._background)
+        self._background.repeat("watching sandboxes' use", metrics.INTERVAL_S, self._watch_use)
+
+    async def _watch_use(self) -> None:
+        await self._reclaimer.step()
+        await self.sampler.sample_the_busy()
 
     async def start(self, sandbox_id: str, request: Start) -> None:
         """Returns once the guest takes commands. If this raises, nothing is left of the attempt."""
@@ -72,12 +79,14 @@ class HostAgent:
         await self.storage.require_room()
         admitted = self.admission.admit(request.resources, len(self._starting))
         self._starting.add(sandbox_id)
+        lap("admit")
         try:
             async with self.storage.snapshots.open(request.snapshot_id) as source:
                 manifest = source
                 boots = request.from_disk if manifest.memory else request.resumes  # A template's boot is ready made.
                 if manifest.memory is None and not boots:
                     manifest = await self.templates.get(manifest, request.resources)
+                lap("snapshot")
                 with self._launcher.quiet.rush(), self.storage.layers.keep(manifest.layers):
                     run = await self._bring_up(sandbox_id, manifest, request, admitted, boots)
         except BaseException:
@@ -103,15 +112,19 @@ class HostAgent:
         try:
             await self._launcher.network.enforce(machine.slot, policy)
             sandbox.network = policy
+            lap("network")
             async with self._launcher.turns.take():
+                lap("queue")
                 await self.runs.prepare(run, request)
                 await machine.vm.resume()
+                lap("resume")
                 await (sandbox.finish_boot() if boots else sandbox.finish_restore(manifest))
             if boots:
                 await settle_boot(sandbox)
                 await start_workload(sandbox)
             else:
                 await settle(sandbox)
+            lap("settle")
             self.runs.check_wanted(sandbox_id, request.epoch)
             self.runs.write_record(run)
         except BaseException:
@@ -140,6 +153,8 @@ class HostAgent:
         run = self.runs.find(sandbox_id, request.epoch)
         if request.snapshot_id in run.sandbox.called_off:
             raise Conflict(f"This pause of sandbox {sandbox_id} came late, and has been called off.")
+        if request.only_if_idle and not self._reclaimer.can_spare(run.sandbox):
+            raise Conflict(f"Sandbox {sandbox_id} is idle no longer.")
         self._capturing[sandbox_id] += 1
         over = asyncio.Event()
         if request.purpose == "pause":
@@ -168,7 +183,8 @@ class HostAgent:
         snapshots = self.storage.snapshots
         arguments = (run.sandbox, request.snapshot_id, request.purpose)
         # A Ramet that is stopping would rather keep a sandbox on its own disk than wait for the store.
-        stored = self.settings.durable_pauses and request.end != End.SET_ASIDE
+        is_stopping = request.end == End.SET_ASIDE and not request.only_if_idle
+        stored = self.settings.durable_pauses and not is_stopping
         if request.memory:
             manifest = await self._capturer.capture(
                 *arguments, require_answer=request.require_answer, end=request.end, stored=stored
@@ -183,6 +199,7 @@ class HostAgent:
         elif request.purpose == "snapshot":
             try:
                 await snapshots.upload(manifest.id)
+                lap("upload")
             except BaseException:
                 await snapshots.delete(manifest.id)
                 await self.storage.collected()
@@ -211,6 +228,7 @@ class HostAgent:
             busy=[*self._starting, *self._capturing],
             facts=facts.model_copy(update={"holds": holds}),
             leaving=self.runs.departure.notice,
+            shortage=self._reclaimer.shortage(),
         )
 
     async def close(self) -> None:

@@ -35,6 +35,7 @@ async def _running(agent: HostAgent, sandbox_id: str, *, outwait_pause: bool = T
     sandbox = agent.runs.find(sandbox_id).sandbox
     if sandbox.gone:
         raise copy(sandbox.gone)
+    sandbox.activity.note_request()
     return sandbox
 
 

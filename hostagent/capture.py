@@ -9,8 +9,6 @@ import time
 from collections.abc import Awaitable
 from contextlib import ExitStack, suppress
 
-import structlog
-
 from hostagent.engines.base import SwappableVm
 from hostagent.guest.streams import GuestError
 from hostagent.launcher import Launcher
@@ -23,9 +21,9 @@ from ramet.blame import End
 from ramet.errors import Conflict, GuestUnresponsive, RametError
 from ramet.files import MIB
 from ramet.tasks import log_failure
+from ramet.telemetry.metrics import STOP_SECONDS
+from ramet.telemetry.phases import lap, timed
 from ramet.wire import Purpose
-
-log = structlog.get_logger()
 
 ANSWER_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 20
@@ -80,7 +78,9 @@ class Capturer:
             if purpose != "fork":
                 # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
                 await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
+                lap("sync")
             await sandbox.machine.vm.prepare_save()
+            lap("prepare")
             try:
                 return await self._capture(sandbox, snapshot_id, purpose, require_answer, end, stored)
             except BaseException:
@@ -100,8 +100,11 @@ class Capturer:
                     frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
                 if not synced:
                     raise GuestUnresponsive("The guest did not write out its files, so they were not captured.")
+                lap("sync")
                 await machine.vm.pause()
+                lap("stop")
                 await machine.seal_disk()
+                lap("seal")
                 disk = DiskImage(format=storage.disks.format, layers=storage.squasher.shorten(machine.root.lowers))
                 manifest = _manifest(sandbox, snapshot_id, disk, None)
                 storage.snapshots.add(manifest)
@@ -125,14 +128,17 @@ class Capturer:
     async def _secure(self, snapshot_id: str, stored: bool) -> None:
         snapshots = self._storage.snapshots
         await (snapshots.upload if stored else snapshots.persist)(snapshot_id)
+        lap("upload" if stored else "persist")
 
     async def _get_ready(self, sandbox: Sandbox, snapshot_id: str) -> None:
+        lap("queue")
         sandbox.check_running()
         if snapshot_id in self._storage.snapshots:
             raise Conflict(f"Snapshot {snapshot_id} exists already.")
         await self._storage.require_room()
         await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
         await sandbox.machine.stage_disk()
+        lap("prepare")
 
     async def _capture(
         self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool, end: End, stored: bool
@@ -149,28 +155,36 @@ class Capturer:
             stopped = False
             await sandbox.machine.vm.resume()
             await self._wake(sandbox, frozen)
-            log.debug("sandbox stood still", sandbox=sandbox.id, ms=round((time.monotonic() - began) * 1000, 1))
+            STOP_SECONDS.observe(time.monotonic() - began)
 
         try:
             with storage.layers.pin([state]), ExitStack() as held:
                 frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
                 if require_answer and not frozen:
                     raise GuestUnresponsive(f"The guest did not answer in {ANSWER_TIMEOUT_S} s, so it was not paused.")
+                lap("freeze")
                 await machine.vm.pause()
+                lap("stop")
                 pages = await machine.vm.save(storage.layers.path(state))
+                lap("save")
                 await machine.seal_disk()
+                lap("seal")
                 lender = machine.root.lowers[-1]
                 held.enter_context(storage.layers.pin([lender]))
                 if purpose != "pause" and can_swap and is_deep:
                     await self._shorten_disk(sandbox)
+                    lap("move")
                 if purpose != "pause" and not moves:
                     await go_on()
                 manifest = await self._record(sandbox, snapshot_id, state, pages, lender, frozen)
+                lap("layer")
             if purpose == "pause":
                 await self._secure(snapshot_id, stored)
                 sandbox.disconnect(PAUSED, end)
             elif moves:
-                await self._move(sandbox, manifest)
+                with timed("hostagent", "move", sandbox.id):
+                    await self._move(sandbox, manifest)
+                lap("move")
                 await go_on()
         except BaseException:
             if stopped:
@@ -184,6 +198,7 @@ class Capturer:
     async def _wake(sandbox: Sandbox, answered_before: bool) -> None:
         # The request stands even if we stop waiting: a guest that comes round later finds it behind the freeze.
         await _answers(sandbox.guest.wake(), ANSWER_TIMEOUT_S if answered_before else 0.1)
+        lap("wake")
 
     async def _record(
         self, sandbox: Sandbox, snapshot_id: str, state: Layer, pages: Pages, lender: Layer, frozen: bool

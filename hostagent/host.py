@@ -37,7 +37,7 @@ def tsc_khz() -> int:
 
 def memory_mb(field: str) -> int:
     """`field` is a line of /proc/meminfo, such as MemAvailable."""
-    return int(_fields(Path("/proc/meminfo").read_text())[field].split()[0]) // 1024
+    return int(Path("/proc/meminfo").read_text().partition(f"{field}:")[2].split(maxsplit=1)[0]) // 1024
 
 
 def boot_id() -> str:

@@ -13,6 +13,7 @@ from hostagent.turns import Turns
 from ramet.errors import IncompatibleHost, SandboxGone
 from ramet.network_policy import NetworkPolicy
 from ramet.tasks import Quiet
+from ramet.telemetry.phases import lap
 from ramet.wire import Resources
 
 QUIET_S = 0.4
@@ -70,17 +71,22 @@ class Launcher:
                 memory_file = await machine.undo.enter_async_context(
                     self._storage.memory.open(machine.memory_layers, resources.memory_mb)
                 )
+                lap("memory")
                 await machine.root.open(disks, resources.disk_mb)
+                lap("disk")
                 async with self.turns.take():
+                    lap("queue")
                     if slot is None:
                         slot, berth = await self.berths.take()
                         machine.undo_slot.push_async_callback(self.network.release, slot)
                     machine.slot = slot
+                    lap("network")
                     start = layers.path(memory.state) if memory else self._boot_files
                     machine.vm = await self._engine.launch(
                         VmSpec(resources, memory_file, machine.root.disk, slot, start, host_class.engine, berth)
                     )
                     machine.undo.push_async_callback(machine.vm.stop)
+                    lap("engine")
         except BaseException:
             await machine.destroy()
             raise

@@ -1,11 +1,7 @@
 """Samples sandboxes' use of CPU, memory and disk. An idle guest is woken for it only when somebody asks."""
 
 import asyncio
-import os
 import time
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from hostagent.runs import Runs
@@ -16,35 +12,16 @@ from ramet.wire import Metric
 INTERVAL_S = 5
 FRESH_US = 1_000_000
 ANSWER_TIMEOUT_S = 3
-IDLE_CORES = 0.03
-
-
-@dataclass
-class _Counters:
-    host_cpu_s: float | None = None
-    guest_ticks: tuple[int, int] | None = None
-    """Busy, and in all."""
-
-
-def _host_cpu_s(pid: int) -> float:
-    with suppress(OSError):  # It has just ended.
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    return 0
 
 
 class Sampler:
     def __init__(self, runs: Runs) -> None:
         self._runs = runs
-        self._counters = WeakKeyDictionary[Sandbox, _Counters]()
-
-    def _was_busy(self, sandbox: Sandbox) -> bool:
-        counters = self._counters.setdefault(sandbox, _Counters())
-        before, counters.host_cpu_s = counters.host_cpu_s, _host_cpu_s(sandbox.machine.vm.pid)
-        return before is not None and counters.host_cpu_s - before > IDLE_CORES * INTERVAL_S
+        self._ticks = WeakKeyDictionary[Sandbox, tuple[int, int]]()
+        """Each guest's: busy, and in all."""
 
     async def sample_the_busy(self) -> None:
-        busy = [run.sandbox for run in self._runs.running.values() if self._was_busy(run.sandbox)]
+        busy = [run.sandbox for run in self._runs.running.values() if run.sandbox.activity.is_busy]
         await asyncio.gather(*map(self._sample, busy))
 
     async def metrics(self, sandbox_id: str) -> list[Metric]:
@@ -61,8 +38,7 @@ class Sampler:
                 now = await sandbox.guest.metrics()
         except (TimeoutError, RametError):
             return
-        counters = self._counters.setdefault(sandbox, _Counters())
-        (busy, total), counters.guest_ticks = counters.guest_ticks or (0, 0), (now.cpu_busy, now.cpu_total)
+        (busy, total), self._ticks[sandbox] = self._ticks.get(sandbox, (0, 0)), (now.cpu_busy, now.cpu_total)
         share = (now.cpu_busy - busy) / (now.cpu_total - total) if now.cpu_total > total else 0
         metric = Metric(
             at=time.time_ns() // 1000,

@@ -7,6 +7,7 @@ from hostagent.moves import routes as moves
 from hostagent.sharing.routes import routes as sharing_routes
 from ramet.blame import End
 from ramet.telemetry.metrics import CAPTURES, STARTS
+from ramet.telemetry.phases import timed
 from ramet.wire import (
     AGENT_PREFIX,
     BaseTemplate,
@@ -27,12 +28,13 @@ def routes(agent: HostAgent) -> APIRouter:
 
     @router.put("/sandboxes/{sandbox_id}", status_code=204)
     async def start(sandbox_id: Identifier, request: Start) -> None:
-        with STARTS.measure("resume" if request.resumes else "create"):
+        kind = "resume" if request.resumes else "create"
+        with STARTS.measure(kind), timed("hostagent", kind, sandbox_id):
             await agent.start(sandbox_id, request)
 
     @router.post("/sandboxes/{sandbox_id}/captures", status_code=204)
     async def capture(sandbox_id: Identifier, request: Capture) -> None:
-        with CAPTURES.measure(request.purpose):
+        with CAPTURES.measure(request.purpose), timed("hostagent", request.purpose, sandbox_id):
             await agent.capture(sandbox_id, request)
 
     @router.delete("/sandboxes/{sandbox_id}/pauses/{snapshot_id}", status_code=204)
@@ -45,7 +47,8 @@ def routes(agent: HostAgent) -> APIRouter:
 
     @router.delete("/sandboxes/{sandbox_id}", status_code=204)
     async def stop(sandbox_id: Identifier, epoch: int, end: End = End.KILLED) -> None:
-        await agent.runs.kill(sandbox_id, epoch, end)
+        with timed("hostagent", "kill", sandbox_id):
+            await agent.runs.kill(sandbox_id, epoch, end)
 
     @router.get("/sandboxes/{sandbox_id}/logs")
     async def logs(sandbox_id: Identifier) -> list[LogLine]:

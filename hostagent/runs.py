@@ -18,6 +18,7 @@ from ramet.blame import Blame, End
 from ramet.config import Settings
 from ramet.errors import Busy, SandboxGone, SetupError, StaleEpoch, explain
 from ramet.tasks import Background, Lease, log_failure
+from ramet.telemetry.phases import lap
 from ramet.wire import Ended, Pause, Start
 
 log = structlog.get_logger()
@@ -180,6 +181,7 @@ class Runs:
                 await sandbox.stop(reason, end)
             except Exception as error:
                 log_failure("clearing up after a sandbox", error, sandbox=sandbox.id)
+        lap("destroy")
         if self.running.get(sandbox.id) is run:
             del self.running[sandbox.id]
             gone = sandbox.gone or SandboxGone(reason, end)
@@ -189,6 +191,7 @@ class Runs:
             if len(self._histories) > REMEMBERED_HISTORIES:
                 del self._histories[next(iter(self._histories))]
         await self._storage.collected()
+        lap("collect")
 
     def note_pause(self, run: Run, snapshot_id: str) -> None:
         self.pauses.pop(run.sandbox.id, None)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from copy import copy
 from datetime import UTC, datetime
 
+from hostagent.density.activity import Activity
 from hostagent.guest import startup
 from hostagent.guest.client import Guest
 from hostagent.history import History, Log
@@ -41,6 +42,7 @@ class Sandbox:
         self.gone: SandboxGone | None = None
         self.on_death: Callable[[], None] | None = None
         self.history = History()
+        self.activity = Activity()
         self.guard: Callable[[], Awaitable[None]] | None = None
         """For one with a lease: holds its present VM to that. A new VM may not run before."""
         self.untold_rewind: int | None = None

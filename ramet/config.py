@@ -12,6 +12,7 @@ from ramet.settings.builds import BuildSettings
 from ramet.settings.catalogue import CatalogueSettings
 from ramet.settings.cluster import ClusterSettings
 from ramet.settings.database import DatabaseSettings
+from ramet.settings.density import DensitySettings
 from ramet.settings.gateway import GatewaySettings
 from ramet.settings.images import ImageSettings
 from ramet.settings.limits import LimitSettings
@@ -40,6 +41,7 @@ class Settings(
     ProtocolSettings,
     ClusterSettings,
     DatabaseSettings,
+    DensitySettings,
     StoreSettings,
     SchedulingSettings,
     SharingSettings,
@@ -79,9 +81,6 @@ class Settings(
     dns_servers: Words = ()
     address_pool: str = "10.213.0.0/16"
 
-    max_sandboxes: int = Field(default=1000, ge=1)
-    memory_overcommit: float = Field(default=8, gt=0)
-    memory_reserve_mb: int = Field(default=256, ge=0)
     disk_reserve_mb: int = Field(default=512, ge=0)
 
     warm_pool: int = Field(default=2, ge=0)

@@ -66,6 +66,8 @@ class Capture(Message):
     memory: bool = True
     end: End = End.PAUSED
     """What requests to the sandbox are told after a pause."""
+    only_if_idle: bool = False
+    """Refuse with a conflict, unless the host would still name the sandbox in a `Shortage`."""
 
 
 class Ended(Message):
@@ -126,6 +128,18 @@ class HostFacts(Abilities):
     """Snapshots that it has used lately, and their base layers, the latest first. Not all of them."""
 
 
+class Idler(Message):
+    id: str
+    private_mb: int
+    """What its pause would free."""
+
+
+class Shortage(Message):
+    short_mb: int
+    idlers: list[Idler]
+    """The longest idle first."""
+
+
 class Report(Message):
     running: dict[str, int]
     """The epoch of every sandbox that the host holds."""
@@ -136,6 +150,8 @@ class Report(Message):
     facts: HostFacts | None = None
     leaving: str | None = None
     """Why the host is about to vanish, if it is."""
+    shortage: Shortage | None = None
+    """While the host is short of memory."""
 
 
 class LogLine(Message):

@@ -1,4 +1,4 @@
-"""Puts the parts of drains and checkpoints together, and keeps them going."""
+"""Puts the parts of drains, checkpoints and relief together, and keeps them going."""
 
 from contextlib import suppress
 
@@ -6,6 +6,7 @@ from controlplane.db.database import DatabaseUnavailable
 from controlplane.moves.arrivals import Arrivals
 from controlplane.moves.drains import Drains
 from controlplane.moves.keeper import Keeper
+from controlplane.moves.relief import Relief
 from controlplane.moves.room import Room
 from controlplane.plane import Plane
 
@@ -27,3 +28,4 @@ def install(plane: Plane) -> None:
     settings = plane.settings
     interval_s = min(settings.poll_interval_s, settings.lease_s / 10, settings.min_checkpoint_s)
     plane.background.repeat("moving sandboxes", interval_s, Moves(plane).step)
+    plane.fleet.on_report.append(Relief(plane).note)

@@ -49,6 +49,10 @@ class Disk(ABC):
         return None
 
     @abstractmethod
+    async def drop_cache(self) -> None:
+        """Empty the host's cache of what only this disk holds, as `pagecache.drop` does. Harmless once it is closed."""
+
+    @abstractmethod
     async def close(self) -> None:
         """Release what the disk holds, once its VM is gone. Repeatable."""
 

@@ -75,6 +75,11 @@ class OverlaybdDisk(Disk):
             finally:
                 self.upper = self._device.upper
 
+    async def drop_cache(self) -> None:
+        if not self._turn.locked():  # A call may wait long for the layer endpoint, and these would pile up behind it.
+            async with self._turn:
+                await _finish(self._device.drop_cache)
+
     def over_quota(self) -> str | None:
         return self._device.over_quota()
 

@@ -18,6 +18,7 @@ from hostagent.disks import lsmt, quota, tcmu
 from hostagent.disks.base import StoredLayer
 from hostagent.disks.overlaybd_api import Daemon
 from hostagent.snapshots import endpoint
+from ramet import pagecache
 from ramet.config import Settings
 from ramet.errors import Busy, DiskFull, NotFound, RametError, SetupError
 from ramet.files import MIB, replacing
@@ -176,6 +177,12 @@ class OverlaybdDevice:
         if used > quota_mb * MIB:
             return f"it wrote over {quota_mb} MiB to its disk since its last snapshot (RAMET_UPPER_QUOTA_MB)"
         return self._fault
+
+    def drop_cache(self) -> None:
+        """The device has a cache of its own, even of the layers that it shares, and the daemon's writes are cached."""
+        if self._descriptor is not None:
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            pagecache.drop(self.upper)
 
     def _flush(self) -> None:
         assert self._descriptor is not None

@@ -4,6 +4,7 @@ No file names the one below it: the chain is given in full each time it is opene
 every host and under any path, and QEMU never follows a name found in a file.
 """
 
+import asyncio
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from hostagent.disks.base import Disk, Disks, StoredLayer
 from hostagent.disks.loading.client import EndpointClient
 from hostagent.disks.loading.nbd import export_name
 from hostagent.programs import run
+from ramet import pagecache
 from ramet.errors import RametError
 from ramet.files import partial_name
 from ramet.ids import new_id
@@ -100,6 +102,9 @@ class Qcow2Disk(Disk):
         assert self.monitor is not None and self._staged is not None
         await self.monitor("blockdev-snapshot", {"node": self.top, "overlay": self._staged})
         self.top, self._staged, self.upper = self._staged, None, self._next_upper
+
+    async def drop_cache(self) -> None:
+        await asyncio.to_thread(pagecache.drop, self.upper)
 
     async def close(self) -> None:
         self.monitor = None

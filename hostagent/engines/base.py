@@ -51,6 +51,8 @@ class Vm(ABC):
     name: str
     """By which a later agent adopts it."""
     process: VmProcess
+    returns_freed_pages = False
+    """Whether memory that its guest frees goes back to the host."""
     stalled: RametError | None = None
     """Set while the host keeps the VM from running. It goes on by itself once the cause is gone."""
     on_stall: Callable[[RametError], None] | None = None

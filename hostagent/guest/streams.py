@@ -173,6 +173,10 @@ class Streams:
         self._last_id = 0
         self._closed: RametError | None = None
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._open)
+
     def _receive(self, frame: Frame) -> None:
         if stream := self._open.get(frame.stream):
             stream.receive(frame)

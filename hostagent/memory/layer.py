@@ -10,12 +10,14 @@ from enum import IntEnum
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from hostagent.memory.holes import punch
 from ramet.errors import CorruptData
 
 MAGIC = b"RAMETMEM"
 VERSION = 1
 PAGE_SIZE = 4096
 _STEP_PAGES = 256
+_HOLE_PAGES = 16  # A hole costs a filesystem more time than writing fewer zeros does.
 
 _HEADER = struct.Struct("<8sIIQQQ")  # magic, version, page size, pages of memory, pages of data, runs
 _RUN = struct.Struct("<QII")  # first page, pages, kind
@@ -123,6 +125,8 @@ def apply_layer(path: Path, memory: Path) -> None:
     with path.open("rb", buffering=1 << 20) as layer, memory.open("r+b") as target:
         for span, kind in _read_runs(layer, path.name, os.fstat(target.fileno()).st_size):
             for first, pages in in_steps([span]):
+                if kind == Kind.ZERO and pages >= _HOLE_PAGES and punch(target, first * PAGE_SIZE, pages * PAGE_SIZE):
+                    continue
                 target.seek(first * PAGE_SIZE)
                 target.write(layer.read(pages * PAGE_SIZE) if kind == Kind.DATA else bytes(pages * PAGE_SIZE))
 

@@ -19,6 +19,7 @@ from ramet.config import Settings
 from ramet.errors import NotFound
 from ramet.sharing_wire import BASE_PREFIX, BOOT_SEPARATOR
 from ramet.tasks import SingleFlight
+from ramet.telemetry.phases import lap, timed
 from ramet.wire import Resources
 
 MAX_SIZES = 8
@@ -57,7 +58,8 @@ class BootedTemplates:
                 if await snapshots.look_up(name):  # Another host of this class has booted it.
                     await self._keep(template, name)
                     return snapshots.get(name)
-            return await self.boot(template, resources)
+            with timed("hostagent", "boot"):
+                return await self.boot(template, resources)
 
     async def boot(self, template: Manifest, resources: Resources, log: Log | None = None) -> Manifest:
         """Unlike `get` it can be cancelled, so it is only for a template that nobody else knows yet."""
@@ -74,6 +76,7 @@ class BootedTemplates:
                 await launch_until_ready(sandbox, timeout_s, "RAMET_BUILD_READY_TIMEOUT_S", log)
             else:
                 await start_workload(sandbox)
+            lap("ready")
             manifest = await self._capturer.capture(sandbox, name, "pause", require_answer=True)
         finally:
             await asyncio.shield(sandbox.stop("it was a template's boot"))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ramet import pagecache
 from ramet.blobs.store import BlobStore, Entry, Tail, missing
 from ramet.files import PARTIAL_SUFFIX, fsync, replacing
 
@@ -52,6 +53,7 @@ class DirectoryStore(BlobStore):
             fsync(self._root)
         with replacing(path) as file:
             file.writelines(parts)
+        pagecache.drop(path)  # The host goes on using the layer's own file.
 
     def size(self, key: str) -> int | None:
         try:

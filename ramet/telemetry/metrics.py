@@ -41,7 +41,14 @@ REQUEST_SECONDS = Histogram(
 PLACEMENTS = Work("placement", "Searches for a host with room")
 STARTS = Work("start", "Starts of sandboxes", "kind")
 CAPTURES = Work("capture", "Captures of sandboxes", "purpose")
+STOP_SECONDS = Histogram(
+    "ramet_stop_seconds", "Time for which a capture held up a sandbox that goes on.", buckets=SECONDS
+)
+PHASE_SECONDS = Histogram(
+    "ramet_phase_seconds", "Phases of operations that succeeded.", ["service", "operation", "phase"], buckets=SECONDS
+)
 
 STORE_REQUESTS = Work("store_request", "Requests to the blob store", "store", "operation")
 STORE_BYTES = Counter("ramet_store_bytes", "Bytes moved to and from the blob store.", ["store", "direction"])
+RECLAIMS = Counter("ramet_reclaims", "Times that a sandbox's cache was emptied.", ["cache"])
 CACHE_LOOKUPS = Counter("ramet_cache_lookups", "Lookups in this host's caches.", ["cache", "result"])

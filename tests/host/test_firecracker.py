@@ -18,6 +18,10 @@ def status_of(path):
     return dict(line.split(":\t", 1) for line in (path / "status").read_text().splitlines() if ":\t" in line)
 
 
+def private_mb(proc):
+    return int(status_of(proc)["RssAnon"].split()[0]) // 1024
+
+
 def test_each_vm_is_in_a_jail_of_its_own(firecracker):
     sandboxes = [Sandbox.create(**LIFETIME) for _ in range(2)]
     vms = [vm_of(firecracker, sandbox) for sandbox in sandboxes]
@@ -69,19 +73,26 @@ async def test_a_restored_vm_has_its_devices_and_this_hosts_limits(firecracker):
 def test_memory_that_a_guest_frees_goes_back_to_the_host_and_captures_stay_whole(firecracker):
     sandbox = Sandbox.create(**LIFETIME)
     proc = Path(f"/proc/{vm_of(firecracker, sandbox).pid}")
-
-    def private_mb():
-        return int(status_of(proc)["RssAnon"].split()[0]) // 1024
-
     scribble(sandbox, "kept", "256K")
-    before = private_mb()
+    before = private_mb(proc)
     sh(sandbox, "head -c 96M /dev/zero > /dev/shm/ballast")
-    assert private_mb() > before + 80
+    assert private_mb(proc) > before + 80
     sh(sandbox, "rm /dev/shm/ballast")
-    eventually(lambda: private_mb() < before + 40, "freed pages to be reported", 300)
+    eventually(lambda: private_mb(proc) < before + 40, "freed pages to be reported", 300)
     scribble(sandbox, "later")
     expected = checksums(sandbox)
     assert checksums(sandbox.fork(**LIFETIME)[0]) == expected
+
+
+@pytest.mark.timeout(1800)
+def test_a_guest_that_is_left_idle_gives_up_its_cache_and_keeps_its_files(firecracker):
+    sandbox = Sandbox.create(**LIFETIME)
+    proc = Path(f"/proc/{vm_of(firecracker, sandbox).pid}")
+    before = private_mb(proc)
+    sh(sandbox, "head -c 96M /dev/zero > cached; echo end >> cached; sync")
+    assert private_mb(proc) > before + 80
+    eventually(lambda: private_mb(proc) < before + 40, "the cache to be given up", 600)
+    assert sh(sandbox, "tail -c 4 cached") == "end"
 
 
 def test_only_the_host_can_reach_guestd(firecracker):

@@ -128,3 +128,13 @@ def test_a_blob_that_was_swapped_for_another_is_refused(tmp_path):
     pack(store, "a/b", io.BytesIO(b"two"))
     with pytest.raises(CorruptData, match="not the blob that the manifest names"):
         Blob(store, "a/b", digest)
+
+
+def test_pages_that_became_zero_take_no_room_in_a_layer_or_in_a_memory_file(tmp_path):
+    memory = zeros(tmp_path / "memory")
+    memory.write_bytes(page(1) * PAGES)
+    write_layer(tmp_path / "layer", [(0, bytes(512 * PAGE_SIZE))], memory)
+    apply_layer(tmp_path / "layer", memory)
+    assert memory.read_bytes() == bytes(512 * PAGE_SIZE) + page(1) * (PAGES - 512)
+    assert (tmp_path / "layer").stat().st_size < 2 * PAGE_SIZE
+    assert memory.stat().st_blocks * 512 < (PAGES - 500) * PAGE_SIZE

@@ -20,6 +20,7 @@ from ramet.tasks import Background
 from ramet.telemetry.context import agent_headers, request_id
 from ramet.telemetry.metrics import STARTS
 from ramet.telemetry.monitor import Subject, monitoring
+from ramet.telemetry.phases import lap, timed
 from ramet.telemetry.requests import PROTOCOL_CALLS, Observed
 from ramet.web import new_app
 from tests.server import free_port
@@ -135,6 +136,27 @@ def test_work_is_counted_by_its_outcome_and_timed_only_if_it_succeeds():
         with pytest.raises(error), STARTS.measure("test"):
             raise error
     assert figures() == [1, 2, 1, 1]
+
+
+async def test_operations_side_by_side_keep_their_own_phases_and_a_failure_is_logged_but_not_timed():
+    async def child(name):
+        with timed("hostagent", "inner", name):
+            await asyncio.sleep(0)
+            lap(name)
+            if name == "bad":
+                raise NoCapacity("No.")
+
+    lap("outside")
+    with structlog.testing.capture_logs() as lines, timed("hostagent", "outer"):
+        await asyncio.gather(child("good"), child("bad"), return_exceptions=True)
+        lap("children")
+    assert [(line["code"], *line["phases_ms"]) for line in lines] == [
+        ("ok", "good", "rest"),
+        ("no_capacity", "bad", "rest"),
+        ("ok", "children", "rest"),
+    ]
+    labels = [{"service": "hostagent", "operation": "inner", "phase": phase} for phase in ("good", "bad")]
+    assert [REGISTRY.get_sample_value("ramet_phase_seconds_count", each) for each in labels] == [1, None]
 
 
 async def test_a_service_is_alive_throughout_and_ready_only_while_it_serves():

@@ -31,6 +31,8 @@ def _device(disk: Disk) -> Path:
 
 
 class FirecrackerVm(SwappableVm):
+    returns_freed_pages = True
+
     def __init__(self, jail: Jail, resources: Resources) -> None:
         self._jail, self._resources = jail, resources
         self.name, self.process = jail.name, jail.process
