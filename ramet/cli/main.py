@@ -8,8 +8,8 @@ import typer
 
 from ramet import home
 from ramet.cli import fleet, hosts, teams, templates, upgrade
-from ramet.cli.bench.groups import OF_A_CLUSTER, OF_ONE_HOST, Group
-from ramet.config import Settings, load_settings, unknown_variables
+from ramet.cli.bench.command import bench
+from ramet.cli.settings import settings_with_warnings
 from ramet.errors import RametError, explain
 from ramet.progress import console
 
@@ -26,18 +26,12 @@ app.add_typer(fleet.app, name="fleet")
 app.add_typer(upgrade.app, name="upgrade")
 
 
-def _settings() -> Settings:
-    for name in unknown_variables():
-        console.print(f"Warning: {name} is not a setting of Ramet, and has no effect.")
-    return load_settings()
-
-
 @app.command()
 def up(port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default 4747; 0 picks one.")] = None) -> None:
     """Serve the E2B API in the foreground. Ctrl-C pauses what runs and stops."""
     from ramet.cli.up import up as serve
 
-    settings = _settings()
+    settings = settings_with_warnings()
     serve(settings if port is None else settings.model_copy(update={"port": port}))
 
 
@@ -46,7 +40,7 @@ def hostagent() -> None:
     """Run this host's sandboxes for a control plane. They keep running when it stops."""
     from ramet.cli.hostagent import serve_host_agent
 
-    serve_host_agent(_settings())
+    serve_host_agent(settings_with_warnings())
 
 
 @app.command()
@@ -54,7 +48,7 @@ def controlplane() -> None:
     """Serve the E2B API in front of `ramet hostagent`. Sandboxes keep running when it stops."""
     from ramet.cli.controlplane import serve_control_plane
 
-    serve_control_plane(_settings())
+    serve_control_plane(settings_with_warnings())
 
 
 @app.command()
@@ -62,13 +56,13 @@ def layers() -> None:
     """Serve disk layers from the blob store to this host's overlaybd devices."""
     from ramet.cli.layers import serve_layers
 
-    serve_layers(_settings())
+    serve_layers(settings_with_warnings())
 
 
 @app.command()
 def env() -> None:
     """Print the export lines that point E2B's SDKs at this Ramet."""
-    variables = home.client_environment(_settings())
+    variables = home.client_environment(settings_with_warnings())
     if "E2B_API_URL" not in variables:  # Left over from another Ramet, they would win over the domain.
         print("unset", *home.URL_VARIABLES)
     for name, value in variables.items():
@@ -80,7 +74,7 @@ def doctor() -> None:
     """Say what this machine has, what it lacks, and the command that fixes it."""
     from ramet.cli.doctor import examine
 
-    raise typer.Exit(0 if examine(_settings()) else 1)
+    raise typer.Exit(0 if examine(settings_with_warnings()) else 1)
 
 
 @app.command()
@@ -92,7 +86,7 @@ def smoke(
     """Create, use, fork, pause and resume a sandbox through the official SDK, and clean up."""
     from ramet.cli.smoke import smoke as test
 
-    test(_settings(), timeout)
+    test(settings_with_warnings(), timeout)
 
 
 @app.command()
@@ -100,24 +94,10 @@ def prepare() -> None:
     """Build the base template into the cache, which `ramet up` otherwise does on first use."""
     from ramet.cli.up import prepare as build
 
-    build(_settings())
+    build(settings_with_warnings())
 
 
-@app.command()
-def bench(
-    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")] = False,
-    rounds: Annotated[int, typer.Option(min=1, max=1000, help="Samples of each quick measure.")] = 30,
-    only: Annotated[list[Group] | None, typer.Option(help="Measure only this. May be repeated.")] = None,
-    cluster: Annotated[
-        bool, typer.Option("--cluster", help="Measure a cluster's parts, on the configured PostgreSQL and store.")
-    ] = False,
-    address_pool: Annotated[str, typer.Option(help="A private range that the host does not use.")] = "10.214.0.0/20",
-) -> None:
-    """Measure speed and memory through the SDK, beside the bare engine, on a Ramet of its own."""
-    from ramet.cli.bench.run import bench as measure
-
-    groups = {*(only or ()), *(OF_A_CLUSTER if cluster else ())} or OF_ONE_HOST
-    measure(_settings(), rounds, groups, address_pool, as_json=json)
+app.command()(bench)
 
 
 def run() -> None:

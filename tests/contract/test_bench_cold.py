@@ -1,13 +1,13 @@
 """The benchmark's part on the store, at a size that proves only that it works and that it counts right."""
 
-import json
 import os
 from unittest.mock import patch
 
 import pytest
 
 from ramet.cli.bench import cold
-from ramet.cli.bench.report import STORE_MEASURES, Results
+from ramet.cli.bench.report import Results
+from ramet.cli.bench.titles import STORE_MEASURES
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.files import MIB
@@ -21,7 +21,7 @@ def test_it_refuses_what_it_cannot_measure(tmp_path):
 
 
 @pytest.mark.slow
-def test_it_counts_what_the_store_saw_and_leaves_nothing_there(base_image, s3, proxy, tmp_path, monkeypatch, capsys):
+def test_it_counts_what_the_store_saw_and_leaves_nothing_there(base_image, s3, proxy, tmp_path, monkeypatch):
     monkeypatch.setattr(cold, "IMAGE_MB", 0)
     monkeypatch.setattr(cold, "CREATES", 3)
     seen, traffic = [], cold._traffic
@@ -30,9 +30,7 @@ def test_it_counts_what_the_store_saw_and_leaves_nothing_there(base_image, s3, p
     with patch.dict(os.environ):  # It points this process's SDK at its own Ramet.
         cold.measure(Settings(home=tmp_path, trace_s=10, **s3.settings(bucket, proxy)), results)
 
-    capsys.readouterr()
-    results.print_json()
-    report = json.loads(capsys.readouterr().out)
+    report = results.report().model_dump()
     figures = {name: measure["p50"] for name, measure in report["measures"].items()}
     assert set(figures) == set(STORE_MEASURES) and len(report["targets"]) == 2
     assert figures["first_cold_start_mib"] == pytest.approx((seen[1][1] - seen[0][1]) / MIB, abs=0.01)

@@ -1,7 +1,5 @@
 """The benchmark's parts on PostgreSQL, at a size that proves only that they work."""
 
-import json
-
 import pytest
 
 from controlplane.db.opening import open_database
@@ -16,7 +14,7 @@ EVERYTHING = """
 
 
 @pytest.mark.slow
-async def test_it_measures_beside_a_clusters_tables_and_leaves_them_as_they_were(postgres, monkeypatch, capsys):
+async def test_it_measures_beside_a_clusters_tables_and_leaves_them_as_they_were(postgres, monkeypatch):
     monkeypatch.setattr(records, "MANY", (2000, 3000))
     monkeypatch.setattr(records, "WARM_UPS", 0)
     url = postgres.new_database()
@@ -25,21 +23,17 @@ async def test_it_measures_beside_a_clusters_tables_and_leaves_them_as_they_were
         before = postgres.sql(EVERYTHING, url)
     await records.measure(settings, results, rounds=1)
     assert postgres.sql(EVERYTHING, url) == before
-    capsys.readouterr()
-    results.print_json()
-    report = json.loads(capsys.readouterr().out)
+    report = results.report().model_dump()
     assert [len(measure["samples"]) for measure in report["measures"].values()] == [records.SAMPLES_PER_ROUND] * 8
     assert len(report["targets"]) == 4
 
 
 @pytest.mark.slow
-async def test_placements_are_booked_and_held_against_their_target(postgres, monkeypatch, capsys):
+async def test_placements_are_booked_and_held_against_their_target(postgres, monkeypatch):
     for name, value in {"HOSTS": 20, "ON_RECORD": 400, "TEMPLATES": 16, "HELD": 2, "PER_ROUND": 20}.items():
         monkeypatch.setattr(placements, name, value)
     results = Results("qemu")
     await placements.measure(Settings(database_url=postgres.new_database(), database_timeout_s=120), results, rounds=1)
-    capsys.readouterr()
-    results.print_json()
-    report = json.loads(capsys.readouterr().out)
+    report = results.report().model_dump()
     assert [len(measure["samples"]) for measure in report["measures"].values()] == [1] * 4
     assert [(each["measure"], each["at_least"]) for each in report["targets"]] == [("placements_cpu_per_s", 300)]

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import socket
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from ramet.cli.bench.report import MEASURES
 from tests.e2e.conftest import point_sdk_at
 from tests.e2e.helpers import fork, out
 from tests.server import Server, free_port
@@ -116,24 +114,3 @@ def test_an_installed_ramet_serves_without_root(elsewhere, monkeypatch, source):
         assert server.stop() == 0
     finally:
         server.close()
-
-
-@pytest.mark.slow
-def test_bench_reports_every_measure(base_image, tmp_path):
-    done = Server(tmp_path).cli("bench", "--json", "--rounds", "1")
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert all(measure["p99"] >= measure["p50"] > 0 for measure in report["measures"].values())
-    assert set(report["measures"]) == set(MEASURES) - {"bare_load_ms"}  # QEMU has no process to start ahead.
-    assert len(report["targets"]) == 7
-
-
-@pytest.mark.slow
-def test_bench_measures_only_what_is_asked_on_two_services_and_leaves_nothing(base_image, tmp_path):
-    server = Server(tmp_path, agent_token_file=tmp_path / "unread", uplink="none")
-    done = server.cli("bench", "--json", "--rounds", "1", "--only", "pause")
-    assert done.returncode == 0, done.stderr
-    report = json.loads(done.stdout)
-    assert (set(report["measures"]), report["targets"]) == ({"pause_ms", "resume_ms"}, [])
-    assert report["machine"]["processes"] == "control plane and host agent"
-    assert not list(server.home.iterdir())

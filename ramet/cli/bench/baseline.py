@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,9 +20,7 @@ from hostagent.guest.client import Command, Guest
 from hostagent.guest.kernel import BootFiles
 from hostagent.network.base import Slot
 from hostagent.snapshots.manifest import Layer, Manifest
-from hostagent.snapshots.repository import KIND
-from ramet.blobs.directory import DirectoryStore
-from ramet.blobs.format import Blob
+from hostagent.templates.shell import write_bytes
 from ramet.config import Settings
 from ramet.errors import RametError
 from ramet.files import MIB
@@ -30,21 +29,42 @@ from ramet.ids import new_id
 T = TypeVar("T")
 
 FIRST_COMMAND = "echo ok"
+STATE_COMMAND = "head -c 4M /dev/urandom > state"
+"""What makes a parent differ from its template."""
 # What is prepared ahead is left alone for a while, as Ramet's pools are.
 REST_S = 0.5
-_NO_UPLINK = Slot(0, None)
+NO_UPLINK = Slot(0, None)
 
 
-def stored_manifests(home: Path) -> list[Manifest]:
-    store = DirectoryStore(home / "blobs")
-    return [Manifest.decode(name, b"".join(Blob(store, f"{KIND}/{name}").chunks())) for name in store.names(KIND)]
+async def shell(guest: Guest, manifest: Manifest, line: str) -> None:
+    command = Command(["/bin/bash", "-l", "-c", line], manifest.workload.user, manifest.workload.environment)
+    if (await guest.run_quietly(command)).code != 0:
+        raise RametError("The baseline's command failed.")
 
 
-def booted_base(home: Path) -> Manifest:
-    """The snapshot that a create restores."""
-    stored = stored_manifests(home)
-    (base,) = (manifest for manifest in stored if manifest.memory is None)
-    return next(manifest for manifest in stored if manifest.parent == base.id and manifest.resources == base.resources)
+@dataclass(frozen=True)
+class Channel:
+    """The guest channel of a bare VM. Each measure returns seconds."""
+
+    guest: Guest
+    manifest: Manifest
+
+    async def command(self) -> float:
+        began = time.perf_counter()
+        await shell(self.guest, self.manifest, FIRST_COMMAND)
+        return time.perf_counter() - began
+
+    async def upload(self, path: str, data: bytes) -> float:
+        began = time.perf_counter()
+        await write_bytes(self.guest, path, data, self.manifest.workload.user)
+        return time.perf_counter() - began
+
+    async def download(self, path: str) -> float:
+        began = time.perf_counter()
+        with self.guest.read_file(self.manifest.workload.user, path) as file:
+            async for _ in file.chunks():
+                pass
+        return time.perf_counter() - began
 
 
 def boot_files_of(home: Path, scratch: Path) -> BootFiles:
@@ -56,7 +76,7 @@ class Baseline:
 
     def __init__(self, settings: Settings, scratch: Path, boot_files: BootFiles, engine: Engine, disks: Disks) -> None:
         self._root, self._spare_jails = settings.home / "host", settings.spare_jails
-        self._scratch, self._boot_files, self._disks = scratch, boot_files, disks
+        self.scratch, self.boot_files, self.disks = scratch, boot_files, disks
         self._loop = asyncio.get_running_loop()
         self.engine = engine
 
@@ -64,26 +84,26 @@ class Baseline:
         """From the thread that drives the SDK."""
         return asyncio.run_coroutine_threadsafe(measure, self._loop).result()
 
-    def _path(self, layer: Layer) -> Path:
+    def path_of(self, layer: Layer) -> Path:
         return self._root / "layers" / layer.id
 
     def _scratch_file(self, stack: AsyncExitStack) -> Path:
-        path = self._scratch / new_id("file-")
+        path = self.scratch / new_id("file-")
         stack.callback(path.unlink, missing_ok=True)
         return path
 
     async def _berths(self, stack: AsyncExitStack, count: int) -> list[Berth | None]:
         berths: list[Berth | None] = []
         for number in range(count):
-            berths.append(berth := await self.engine.prepare(_NO_UPLINK) if number < self._spare_jails else None)
+            berths.append(berth := await self.engine.prepare(NO_UPLINK) if number < self._spare_jails else None)
             if berth:
                 stack.push_async_callback(berth.close)
         await asyncio.sleep(REST_S)
         return berths
 
-    async def _open_disk(self, stack: AsyncExitStack, manifest: Manifest) -> Disk:
-        layers = [self._path(layer) for layer in manifest.disk.layers]
-        disk = await self._disks.open(layers, self._scratch_file(stack), manifest.resources.disk_mb)
+    async def open_disk(self, stack: AsyncExitStack, manifest: Manifest) -> Disk:
+        layers = [self.path_of(layer) for layer in manifest.disk.layers]
+        disk = await self.disks.open(layers, self._scratch_file(stack), manifest.resources.disk_mb)
         stack.push_async_callback(disk.close)
         return disk
 
@@ -95,11 +115,11 @@ class Baseline:
     async def _restore(self, stack: AsyncExitStack, manifest: Manifest, disk: Disk, berth: Berth | None) -> Vm:
         assert manifest.memory is not None
         memory = self._root / "memory" / host.boot_id() / manifest.memory.layers[-1].id
-        state = self._path(manifest.memory.state)
-        return await self._launch(stack, VmSpec(manifest.resources, memory, disk, _NO_UPLINK, state, berth=berth))
+        state = self.path_of(manifest.memory.state)
+        return await self._launch(stack, VmSpec(manifest.resources, memory, disk, NO_UPLINK, state, berth=berth))
 
-    async def _answer(self, stack: AsyncExitStack, vm: Vm, manifest: Manifest, *, booting: bool = False) -> None:
-        guest, workload = Guest(), manifest.workload
+    async def _answer(self, stack: AsyncExitStack, vm: Vm, manifest: Manifest, *, booting: bool = False) -> Guest:
+        guest = Guest()
         stack.callback(guest.link.close)
         await vm.resume()
         if booting:
@@ -107,9 +127,34 @@ class Baseline:
         else:
             await guest.link.connect(vm.dial, maybe_torn=False)
             await guest.wake("bare")
-        command = Command(["/bin/bash", "-l", "-c", FIRST_COMMAND], workload.user, workload.environment)
-        if (await guest.run_quietly(command)).code != 0:
-            raise RametError("The baseline's command failed.")
+        await shell(guest, manifest, FIRST_COMMAND)
+        return guest
+
+    @contextmanager
+    def channel(self, manifest: Manifest) -> Iterator[Channel]:
+        stack = AsyncExitStack()
+
+        async def start() -> Guest:
+            vm = await self._restore(stack, manifest, await self.open_disk(stack, manifest), None)
+            return await self._answer(stack, vm, manifest)
+
+        try:
+            yield Channel(self.run(start()), manifest)
+        finally:
+            self.run(stack.aclose())
+
+    async def device_save(self, manifest: Manifest) -> float:
+        """Stopping, saving and continuing a VM that has changed next to no memory."""
+        async with AsyncExitStack() as stack:
+            vm = await self._restore(stack, manifest, await self.open_disk(stack, manifest), None)
+            await vm.resume()
+            await asyncio.sleep(REST_S)
+            await vm.prepare_save()
+            began = time.perf_counter()
+            await vm.pause()
+            await vm.save(self._scratch_file(stack))
+            await vm.resume()
+            return time.perf_counter() - began
 
     async def cold_boot(self, manifest: Manifest) -> float:
         async with AsyncExitStack() as stack:
@@ -117,15 +162,15 @@ class Baseline:
             with (zeros := self._scratch_file(stack)).open("xb") as file:
                 file.truncate(manifest.resources.memory_mb * MIB)
             began = time.perf_counter()
-            disk = await self._open_disk(stack, manifest)
-            spec = VmSpec(manifest.resources, zeros, disk, _NO_UPLINK, self._boot_files, berth=berth)
+            disk = await self.open_disk(stack, manifest)
+            spec = VmSpec(manifest.resources, zeros, disk, NO_UPLINK, self.boot_files, berth=berth)
             await self._answer(stack, await self._launch(stack, spec), manifest, booting=True)
             return time.perf_counter() - began
 
     async def restore_started_ahead(self, manifest: Manifest) -> float:
         """Prepared just as the warm pool prepares its VMs."""
         async with AsyncExitStack() as stack:
-            vm = await self._restore(stack, manifest, await self._open_disk(stack, manifest), None)
+            vm = await self._restore(stack, manifest, await self.open_disk(stack, manifest), None)
             await startup.rehearse(vm, manifest.workload)
             await asyncio.sleep(REST_S)
             began = time.perf_counter()
@@ -135,8 +180,8 @@ class Baseline:
     async def load(self, manifest: Manifest) -> float:
         """Only what the engine itself must do: its process is running, and its disk is open."""
         async with AsyncExitStack() as stack:
-            disk = await self._open_disk(stack, manifest)
-            berth = await self.engine.prepare(_NO_UPLINK)
+            disk = await self.open_disk(stack, manifest)
+            berth = await self.engine.prepare(NO_UPLINK)
             assert berth is not None
             stack.push_async_callback(berth.close)
             await asyncio.sleep(REST_S)
@@ -146,7 +191,7 @@ class Baseline:
 
     async def restore(self, manifest: Manifest, count: int) -> float:
         async def one(berth: Berth | None) -> None:
-            vm = await self._restore(stack, manifest, await self._open_disk(stack, manifest), berth)
+            vm = await self._restore(stack, manifest, await self.open_disk(stack, manifest), berth)
             await self._answer(stack, vm, manifest)
 
         async with AsyncExitStack() as stack:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-from e2b import Template
+from e2b import Sandbox, Template
 from prometheus_client.parser import text_string_to_metric_families
 
 from hostagent.disks.loading import traces
@@ -21,9 +21,9 @@ from ramet.blobs.choice import open_store
 from ramet.blobs.format import unpack
 from ramet.blobs.shared import ROOT
 from ramet.blobs.store import BlobStore
-from ramet.cli.bench.measures import PATIENCE_S, new_sandbox
 from ramet.cli.bench.report import Results
-from ramet.cli.bench.service import QUIET_WINDOW_S, free_port, own_settings, serving
+from ramet.cli.bench.service import QUIET_WINDOW_S, own_settings, serving
+from ramet.cli.bench.session import LIFETIME_S, PATIENCE_S
 from ramet.config import Settings
 from ramet.errors import RametError, SetupError
 from ramet.files import MIB
@@ -117,7 +117,11 @@ def _traffic(settings: Settings) -> _Traffic:
 
 def _start_at_once(count: int) -> None:
     with ThreadPoolExecutor(count) as threads:
-        sandboxes = list(threads.map(new_sandbox, [TEMPLATE] * count))
+        sandboxes = list(
+            threads.map(
+                lambda _: Sandbox.create(TEMPLATE, timeout=LIFETIME_S, request_timeout=PATIENCE_S), range(count)
+            )
+        )
     for sandbox in sandboxes:
         with sandbox:
             sandbox.commands.run(_FIRST_COMMAND, timeout=PATIENCE_S, request_timeout=PATIENCE_S)
@@ -140,9 +144,8 @@ def measure(settings: Settings, results: Results) -> None:
     settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=settings.home) as name, _scratch_store(settings) as place:
         alone = {"uplink": "none", "warm_pool": 0, "agent_token_file": None, "collection_interval_s": 0}
-        watched = {"monitor_bind": "127.0.0.1", "monitor_port": free_port()}
         own = own_settings(settings, Path(name, "home"), settings.address_pool)
-        own = own.model_copy(update=place | alone | watched)
+        own = own.model_copy(update=place | alone)
         results.add("image_stored_mib", _build(own, open_store(own)))
         first = _on_a_cold_host(own, 1, "The image's first start on a cold host")
         one = _on_a_cold_host(own, 1, "One start on another cold host")

@@ -1,120 +1,74 @@
-"""The order of the measurements. Each of Ramet's samples is taken next to one of its baseline."""
+"""Which parts are measured, on what, and where their report goes."""
 
 import os
 import tempfile
-import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from ipaddress import IPv4Network
 from pathlib import Path
 
 from hostagent import host, parts
 from hostagent.network.plan import Plan
-from ramet.cli.bench import cluster, measures
-from ramet.cli.bench.baseline import Baseline, booted_base, open_baseline, stored_manifests
-from ramet.cli.bench.groups import OF_A_CLUSTER, OF_ONE_HOST, Group
+from hostagent.snapshots.manifest import Manifest
+from ramet.cli.bench import cluster, density, forks, growth, page, report, starts, stops, traffic, training
+from ramet.cli.bench.baseline import open_baseline
+from ramet.cli.bench.elsewhere import Elsewhere
+from ramet.cli.bench.groups import OF_A_CLUSTER, OF_ANY_SERVICE, OF_ONE_HOST, Group
 from ramet.cli.bench.report import Results
-from ramet.cli.bench.service import Service, own_settings, runs_as_two_services, serving
+from ramet.cli.bench.service import own_settings, runs_as_two_services, serving
+from ramet.cli.bench.session import Inside, Scale, Session
 from ramet.cli.up import prepare
 from ramet.config import Settings
-from ramet.errors import SetupError
-from ramet.progress import step
-from ramet.tasks import LONGEST_WAIT_S
+from ramet.errors import RametError, SetupError
+from ramet.progress import console
 
+MAX_CAUSE_CHARACTERS = 300
 
-class _Session:
-    """The measures, on one running Ramet."""
-
-    def __init__(self, service: Service, baseline: Baseline, results: Results, rounds: int) -> None:
-        self.template = booted_base(service.home)
-        self._service, self._baseline, self._results = service, baseline, results
-        self._many, self._few = rounds, max(1, rounds // 6)
-        measures.create()  # The SDK's first call loads modules and opens connections.
-
-    def _rounds(self, title: str, count: int) -> Iterator[None]:
-        with step(title) as show:
-            for number in range(count):
-                show(f"{number + 1} of {count}")
-                self._service.settle()
-                yield
-
-    def _add_start(self, measure: str, seconds: float) -> None:
-        """Ramet puts off refilling its pools for as long as a start took, which no baseline may be made to pay for."""
-        self._results.add(measure, seconds)
-        time.sleep(min(seconds, LONGEST_WAIT_S))
-
-    def creates(self) -> None:
-        bare, add = self._baseline, self._results.add
-        for _ in self._rounds("Creates", self._many):
-            if bare.engine.prepares:
-                add("bare_load_ms", bare.run(bare.load(self.template)))
-                self._service.settle()
-            add("bare_restore_ahead_ms", bare.run(bare.restore_started_ahead(self.template)))
-            self._service.settle()
-            self._add_start("create_ms", measures.create())
-
-    def creates_with_empty_pool(self) -> None:
-        for _ in self._rounds("Creates with an empty pool", self._many):
-            self._results.add("bare_restore_ms", self._baseline.run(self._baseline.restore(self.template, 1)))
-            self._service.settle()
-            self._add_start("create_empty_pool_ms", measures.create())
-
-    def cold_boots(self) -> None:
-        for _ in self._rounds("Cold boots", self._few):
-            self._results.add("cold_boot_ms", self._baseline.run(self._baseline.cold_boot(self.template)))
-
-    def pauses(self) -> None:
-        for _ in self._rounds("Pauses and resumes", max(1, self._many // 2)):
-            pause_s, resume_s = measures.pause_and_resume(self._service)
-            self._results.add("pause_ms", pause_s)
-            self._add_start("resume_ms", resume_s)
-
-    def forks(self) -> None:
-        bare, home = self._baseline, self._service.home
-        with measures.new_parent() as parent:
-            known = {manifest.id for manifest in stored_manifests(home)}
-            # A sandbox of the snapshot keeps its memory file there for the baseline.
-            with measures.new_sandbox(parent.create_snapshot().snapshot_id):
-                (manifest,) = (manifest for manifest in stored_manifests(home) if manifest.id not in known)
-                for _ in self._rounds("Forks", self._few):
-                    self._results.add("bare_16_restores_ms", bare.run(bare.restore(manifest, measures.CHILDREN)))
-                    self._service.settle()
-                    self._add_start("fork_16_ms", measures.fork(parent))
-
-    def memory_of_children(self) -> None:
-        with measures.new_parent() as parent:
-            for _ in self._rounds("Memory of children", min(self._few, 3)):
-                idle_mb, used_mb = measures.child_memory_mb(self._service, parent)
-                self._results.add("idle_child_mib", idle_mb)
-                self._results.add("used_child_mib", used_mb)
-
-    def stops(self) -> None:
-        with measures.new_sandbox() as small, measures.new_sandbox(memory_mb=4096) as large:
-            witnesses = {"stop_512m_ms": measures.StopWitness(small), "stop_4g_ms": measures.StopWitness(large)}
-            for _ in self._rounds("Parents' stops", max(1, self._many // 2)):
-                for name, witness in witnesses.items():
-                    self._results.add(name, witness.measure())
-                    self._service.settle()
-
-    def snapshot_sizes(self) -> None:
-        for _ in self._rounds("Snapshot sizes", min(self._few, 3)):
-            self._results.add("second_snapshot_mib", measures.second_snapshot_mb(self._service))
-
-
-_MEASURED_BY: dict[Group, Callable[[_Session], None]] = {
-    Group.CREATE: _Session.creates,
-    Group.BOOT: _Session.cold_boots,
-    Group.PAUSE: _Session.pauses,
-    Group.FORK: _Session.forks,
-    Group.MEMORY: _Session.memory_of_children,
-    Group.STOP: _Session.stops,
-    Group.SNAPSHOT: _Session.snapshot_sizes,
-    Group.EMPTY_POOL: _Session.creates_with_empty_pool,
+_MEASURED_BY: dict[Group, Callable[[Session], None]] = {
+    Group.CREATE: starts.creates,
+    Group.BOOT: starts.cold_boots,
+    Group.PAUSE: starts.pauses,
+    Group.FORK: forks.forks,
+    Group.STOCK_FORK: forks.against_the_stock_way,
+    Group.STOP: stops.stops,
+    Group.SNAPSHOT: forks.snapshot_sizes,
+    Group.DEPTH: forks.depths,
+    Group.COMMAND: traffic.commands,
+    Group.FILES: traffic.files,
+    Group.GROWTH: growth.growth,
+    Group.MEMORY: density.memory,
+    Group.BALLOON: density.balloon,
+    Group.EMPTY_POOL: starts.creates_with_empty_pool,
+    Group.TRAINING: training.training,
 }
 
 
-def _describe(settings: Settings, session: _Session) -> dict[str, object]:
-    assert session.template.memory is not None
-    host_class = session.template.memory.host_class
+def _in_a_line(error: Exception) -> str:
+    """It may quote whatever another service has said."""
+    text = "".join(each if each.isprintable() else " " for each in f"{type(error).__name__}: {error}")
+    return text[:MAX_CAUSE_CHARACTERS]
+
+
+def _measure(session: Session, groups: Iterable[Group]) -> list[Group]:
+    """Returns those that failed. A service may lack forks or builds, and one failure must not cost all results."""
+    try:
+        session.time_a_create()  # The SDK's first call loads modules and opens connections.
+    except Exception as error:
+        raise RametError(f"Cannot run a command in a sandbox of {session.template}. {_in_a_line(error)}") from None
+    failed = []
+    for group in sorted(groups, key=list(Group).index):
+        try:
+            _MEASURED_BY[group](session)
+        except Exception as error:
+            session.results.unmeasured[group] = _in_a_line(error)
+            console.print(f"The part {group} failed. {_in_a_line(error)}")
+            failed.append(group)
+    return failed
+
+
+def _describe(settings: Settings, booted: Manifest) -> dict[str, object]:
+    assert booted.memory is not None
+    host_class = booted.memory.host_class
     return {
         "cpu": f"{os.cpu_count()} x {host_class.cpu_model}",
         "memory_mib": host.memory_mb("MemTotal"),
@@ -137,37 +91,86 @@ def _check_pool(settings: Settings, address_pool: str) -> None:
 
 
 def _on_one_host(
-    settings: Settings, results: Results, rounds: int, groups: Collection[Group], address_pool: str
-) -> None:
+    settings: Settings, results: Results, scale: Scale, groups: frozenset[Group], address_pool: str
+) -> list[Group]:
     parts.check_combination(settings)
     _check_pool(settings, address_pool)
     prepare(settings)
-    by_pool_size: dict[int, list[Group]] = {
-        max(1, settings.warm_pool): [group for group in Group if group in groups and group != Group.EMPTY_POOL],
-        0: [group for group in groups if group == Group.EMPTY_POOL],
+    apart: dict[Group, dict[str, object]] = {
+        Group.EMPTY_POOL: {"warm_pool": 0},
+        Group.TRAINING: training.small_caches(scale),
     }
+    by_settings = [
+        (groups.difference(apart), dict[str, object](warm_pool=max(1, settings.warm_pool))),
+        *((groups & {group}, changes) for group, changes in apart.items()),
+    ]
+    failed = []
     # Inside the configured home, since its filesystem decides much of what a capture and a restore cost.
     settings.home.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=settings.home) as name:
-        own = own_settings(settings, Path(name, "home"), address_pool)
-        for warm_pool, chosen in by_pool_size.items():
+        usual = own_settings(settings, Path(name, "home"), address_pool)
+        for chosen, changes in by_settings:
             if chosen:
-                own = own.model_copy(update={"warm_pool": warm_pool})
+                own = usual.model_copy(update=changes)
                 with serving(own) as service, open_baseline(own, Path(tempfile.mkdtemp(dir=name))) as baseline:
-                    session = _Session(service, baseline, results, rounds)
-                    results.machine |= _describe(own, session)
-                    for group in chosen:
-                        _MEASURED_BY[group](session)
+                    inside = Inside(service, baseline, service.booted_base())
+                    results.machine |= _describe(own, inside.booted)
+                    failed += _measure(Session(results, scale, inside), chosen)
+    return failed
 
 
-def bench(settings: Settings, rounds: int, groups: Collection[Group], address_pool: str, *, as_json: bool) -> None:
-    results = Results(settings.engine)
+@dataclass(frozen=True)
+class Output:
+    as_json: bool
+    directory: Path | None
+    compared: Sequence[Path]
+
+    def prepare(self) -> dict[str, report.Report]:
+        """Refuses before any time is spent. Returns the runs to compare with."""
+        if self.compared and not self.directory:
+            raise SetupError("--compare adds to the plots that --output writes. Give --output a directory.")
+        earlier = {str(path): report.load(path) for path in self.compared}
+        if self.directory:
+            try:
+                self.directory.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=self.directory).close()
+            except OSError as error:
+                raise SetupError(f"Cannot write to --output {self.directory}: {error.strerror}.") from None
+            if (self.directory / "results.json").exists():
+                raise SetupError(f"{self.directory} holds the results of a run. Give --output another directory.")
+        return earlier
+
+    def write(self, made: report.Report, earlier: dict[str, report.Report]) -> None:
+        if self.as_json:
+            print(made.model_dump_json(indent=2))
+        else:
+            made.print_tables()
+        if self.directory:
+            (self.directory / "results.json").write_text(made.model_dump_json(indent=2), encoding="utf-8")
+            (self.directory / "report.html").write_text(page.render({"this run": made} | earlier), encoding="utf-8")
+            console.print(f"The plots are in {self.directory / 'report.html'}.")
+
+
+def bench(settings: Settings, scale: Scale, groups: Collection[Group], address_pool: str, output: Output) -> None:
+    earlier, results, failed = output.prepare(), Results(settings.engine), []
     if of_a_cluster := OF_A_CLUSTER.intersection(groups):
         results.machine |= cluster.check(settings, of_a_cluster)
     if of_one_host := OF_ONE_HOST.intersection(groups):
-        _on_one_host(settings, results, rounds, of_one_host, address_pool)
-    cluster.measure(settings, of_a_cluster, results, rounds)
-    if as_json:
-        results.print_json()
-    else:
-        results.print_tables()
+        failed = _on_one_host(settings, results, scale, of_one_host, address_pool)
+    cluster.measure(settings, of_a_cluster, results, scale.rounds)
+    results.machine |= vars(scale)
+    output.write(results.report(), earlier)
+    if failed:
+        raise RametError(f"These parts failed: {', '.join(failed)}.")
+
+
+def bench_elsewhere(service: Elsewhere, scale: Scale, groups: Collection[Group], output: Output) -> None:
+    if unfit := sorted(set(groups) - OF_ANY_SERVICE):
+        fit = ", ".join(group for group in Group if group in OF_ANY_SERVICE)
+        raise SetupError(f"The part {unfit[0]} needs more than the SDK can see. With --url, choose among: {fit}.")
+    earlier, results = output.prepare(), Results(None)
+    results.machine |= service.choose() | vars(scale)
+    failed = _measure(Session(results, scale, None, service.template), groups)
+    output.write(results.report(), earlier)
+    if len(failed) == len(groups):
+        raise RametError("No part could be measured.")

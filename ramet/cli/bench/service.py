@@ -7,17 +7,26 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hostagent import parts
 from hostagent.network.choice import open_network
+from hostagent.snapshots.manifest import Manifest
+from hostagent.snapshots.repository import KIND
 from ramet import home
+from ramet.blobs.directory import DirectoryStore
+from ramet.blobs.format import unpack
+from ramet.cli.bench import footprint
 from ramet.cli.bench.baseline import boot_files_of
+from ramet.cli.bench.footprint import Footprint
+from ramet.cli.bench.phases import Phases
 from ramet.config import PREFIX, Settings
 from ramet.errors import RametError
+from ramet.files import MIB
 from ramet.progress import step
+from ramet.sharing_wire import BASE_PREFIX
 
 QUIET_WINDOW_S = 0.6  # Longer than the delays before the pools are refilled.
 QUIET_TIMEOUT_S = 120
@@ -25,7 +34,7 @@ QUIET_CORES = 0.1
 CALIBRATION_WINDOWS = 8
 _OWN_SETTINGS = (
     *("home", "bind", "port", "agent_port", "layers_port", "address_pool", "warm_pool"),
-    *("uplink", "monitor_bind", "collection_interval_s", "trace_s"),
+    *("uplink", "monitor_bind", "collection_interval_s", "trace_s", "layer_cache_mb", "memory_cache_mb"),
 )
 _UNSET_SETTINGS = (
     *("domain", "tls_cert_file", "tls_key_file", "monitor_port", "layers_monitor_port"),
@@ -35,21 +44,11 @@ _UNSET_SETTINGS = (
 )
 
 
-def _read_all(roots: list[int], name: str) -> Iterator[str]:
-    """A file of /proc, for these processes and all their descendants."""
-    found = [Path(f"/proc/{pid}") for pid in roots]
-    for process in found:
-        with suppress(OSError):  # It has just ended.
-            for children in process.glob("task/*/children"):
-                found += (Path(f"/proc/{pid}") for pid in children.read_text().split())
-            yield (process / name).read_text()
-
-
 def _cores_in_use() -> float:
     """By the benchmark, its baseline and its Ramet, over one window."""
 
     def cpu_s() -> float:
-        fields = (stat.rpartition(")")[2].split() for stat in _read_all([os.getpid()], "stat"))
+        fields = (stat.rpartition(")")[2].split() for stat in footprint.read_all([os.getpid()], "stat"))
         return sum(int(field[11]) + int(field[12]) for field in fields) / os.sysconf("SC_CLK_TCK")
 
     before = cpu_s()
@@ -57,19 +56,73 @@ def _cores_in_use() -> float:
     return abs(cpu_s() - before) / QUIET_WINDOW_S
 
 
+def _cpu_s(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # The id that clock_getcpuclockid(3) gives on Linux.
+
+
+def _status_mb(pid: int, field: str) -> float:
+    return footprint.sum_mb(Path(f"/proc/{pid}/status").read_text(), field)
+
+
 class Service:
-    def __init__(self, directory: Path, pids: list[int]) -> None:
-        self.home, self._pids = directory, pids
+    def __init__(self, directory: Path, agent: int, others: list[int], monitor_ports: list[int]) -> None:
+        """With `ramet up`, the agent's process is the control plane's too."""
+        self.home, self._agent, self._pids, self._monitor_ports = directory, agent, [agent, *others], monitor_ports
         # On a slow host the reconciler's polling alone is more than QUIET_CORES.
         self._idle_cores = min(_cores_in_use() for _ in range(CALIBRATION_WINDOWS))
 
-    def pss_mb(self) -> float:
-        """Of the server, its VMs and its helpers together."""
-        lines = (line for rollup in _read_all(self._pids, "smaps_rollup") for line in rollup.splitlines())
-        return sum(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
+    def footprint(self) -> Footprint:
+        """Of the services, their VMs and their helpers together."""
+        return footprint.measure(self._pids, self.home)
+
+    def phases(self) -> Phases:
+        return Phases(self._monitor_ports)
+
+    def cpu_s(self) -> float:
+        return sum(map(_cpu_s, self._pids))
+
+    def agent_cpu_s(self) -> float:
+        return _cpu_s(self._agent)
+
+    def agent_mb(self) -> float:
+        return _status_mb(self._agent, "RssAnon")
+
+    def peak_mb(self) -> float:
+        return sum(_status_mb(pid, "VmHWM") for pid in self._pids)
+
+    def reset_peak_mb(self) -> float:
+        for pid in self._pids:
+            Path(f"/proc/{pid}/clear_refs").write_text("5")
+        return self.peak_mb()
+
+    def local_mb(self) -> float:
+        """Blocks that reflinks share are counted for each."""
+        return sum(status.st_blocks for _, status in footprint.files_under(self.home / "host")) * 512 / MIB
 
     def stored_mb(self) -> float:
-        return sum(path.stat().st_size for path in self.home.glob("blobs/*/*")) / 2**20
+        return sum(status.st_size for _, status in footprint.files_under(self.home / "blobs")) / MIB
+
+    def stored(self) -> dict[str, Manifest]:
+        store = DirectoryStore(self.home / "blobs")
+        return {name: Manifest.decode(name, unpack(store, f"{KIND}/{name}")) for name in store.names(KIND)}
+
+    def booted_base(self) -> Manifest:
+        """The snapshot that a create restores."""
+        stored = self.stored().values()
+        (base,) = (each for each in stored if each.memory is None and each.id.startswith(BASE_PREFIX))
+        return next(each for each in stored if each.parent == base.id and each.resources == base.resources)
+
+    def next_stored(self, known: Collection[str]) -> Manifest:
+        """Waits for one more snapshot to be in the store, and for its memory file."""
+        deadline = time.monotonic() + 10 * QUIET_TIMEOUT_S
+        while time.monotonic() < deadline:
+            for name, manifest in self.stored().items():
+                top = manifest.memory.layers[-1].id if manifest.memory and name not in known else None
+                if top and any(self.home.glob(f"host/memory/*/{top}")):
+                    self.settle()
+                    return manifest
+            time.sleep(QUIET_WINDOW_S)
+        raise RametError("The benchmark's Ramet did not finish storing a snapshot.")
 
     def settle(self, idle_vms: int = 0) -> None:
         """Wait for background work to end, so that no sample pays for the one before it."""
@@ -90,7 +143,8 @@ def own_settings(settings: Settings, directory: Path, address_pool: str) -> Sett
     """Those of the configured Ramet, but for what would collide with it."""
     ports = {"port": 0, "agent_port": free_port(), "layers_port": free_port()}
     own = {"home": directory, "bind": "127.0.0.1", "address_pool": address_pool}
-    return settings.model_copy(update=own | ports | dict.fromkeys(_UNSET_SETTINGS))
+    watched = {"monitor_bind": "127.0.0.1", "monitor_port": free_port()}
+    return settings.model_copy(update=own | ports | dict.fromkeys(_UNSET_SETTINGS) | watched)
 
 
 def runs_as_two_services(settings: Settings) -> bool:
@@ -153,12 +207,14 @@ def serving(settings: Settings) -> Iterator[Service]:
                 pids.append(undo.enter_context(_running("layers", settings)))
             if runs_as_two_services(settings):
                 (settings.home.parent / "agent-token").write_text(secrets.token_hex(32))
-                front = settings.model_copy(update={"home": settings.home.parent / "controlplane"})
+                front = settings.model_copy(
+                    update={"home": settings.home.parent / "controlplane", "monitor_port": free_port()}
+                )
                 undo.callback(_remove_leftovers, settings)
-                pids.append(undo.enter_context(_running("hostagent", settings)))
+                agent = undo.enter_context(_running("hostagent", settings))
                 pids.append(undo.enter_context(_running("controlplane", front)))
             else:
-                pids.append(undo.enter_context(_running("up", settings)))
+                agent = undo.enter_context(_running("up", settings))
             os.environ.update(home.client_environment(front))
             deadline = time.monotonic() + 10 * QUIET_TIMEOUT_S
             # With a shared store, the host's own base template is never uploaded.
@@ -166,5 +222,5 @@ def serving(settings: Settings) -> Iterator[Service]:
                 if time.monotonic() > deadline:
                     raise RametError("The benchmark's Ramet did not finish storing the base template.")
                 time.sleep(QUIET_WINDOW_S)
-            service = Service(settings.home, pids)
+            service = Service(settings.home, agent, pids, [*filter(None, {settings.monitor_port, front.monitor_port})])
         yield service
