@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import nullcontext
 
 from hostagent import metrics
 from hostagent.admission import Admission
@@ -22,6 +23,7 @@ from hostagent.templates.booted import BootedTemplates
 from hostagent.templates.launch import start_workload
 from hostagent.templates.settle import settle, settle_boot
 from hostagent.templates.warm import WarmTemplate
+from hostagent.workers.crew import Crew
 from ramet.blame import End
 from ramet.config import Settings
 from ramet.errors import Conflict, StaleEpoch
@@ -41,6 +43,7 @@ class HostAgent:
         base_template: Manifest,
         records: RunRecords | None,
         reporter: Reporter,
+        crew: Crew,
     ) -> None:
         """With `records`, sandboxes outlive the agent."""
         self.storage, self._launcher, self.settings = storage, launcher, settings
@@ -54,7 +57,7 @@ class HostAgent:
         self.sharing = Sharing(settings, shared, base_template, self.templates, self.warm) if shared else None
         self.prefetcher = Prefetcher(storage, launcher, self.templates, self.admission, reporter)
         self.builds = Builds(settings, storage, launcher, self._capturer, self.templates, self.admission)
-        self.runs = Runs(storage, self._consoles, records, settings)
+        self.runs = Runs(storage, self._consoles, records, settings, crew)
         self._starting: set[str] = set()
         self._capturing = Counter[str]()
         self._pauses: dict[str, asyncio.Event] = {}
@@ -106,7 +109,7 @@ class HostAgent:
             machine = await self._launcher.boot(manifest, request.resources)
         else:
             machine = await self.warm.take(manifest) or await self._launcher.restore(manifest)
-        sandbox = Sandbox(sandbox_id, machine, manifest.id, workload)
+        sandbox = Sandbox(sandbox_id, machine, manifest.id, workload, self.runs.crew.guest_for)
         sandbox.untold_rewind = request.rewound_to or (manifest.untold_rewind if request.resumes else None)
         run = Run(sandbox, request.epoch, request.access_token, admitted)
         try:
@@ -153,14 +156,15 @@ class HostAgent:
         run = self.runs.find(sandbox_id, request.epoch)
         if request.snapshot_id in run.sandbox.called_off:
             raise Conflict(f"This pause of sandbox {sandbox_id} came late, and has been called off.")
-        if request.only_if_idle and not self._reclaimer.can_spare(run.sandbox):
-            raise Conflict(f"Sandbox {sandbox_id} is idle no longer.")
         self._capturing[sandbox_id] += 1
         over = asyncio.Event()
         if request.purpose == "pause":
             self._pauses[sandbox_id] = over
         try:
-            await self._capture(run, request)
+            async with self.runs.crew.withheld(run.sandbox) if request.purpose == "pause" else nullcontext():
+                if request.only_if_idle and not self._reclaimer.can_spare(run.sandbox):
+                    raise Conflict(f"Sandbox {sandbox_id} is idle no longer.")
+                await self._capture(run, request)
         finally:
             over.set()
             if self._pauses.get(sandbox_id) is over:

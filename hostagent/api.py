@@ -1,29 +1,31 @@
 """The agent's HTTP API: the control plane's calls, and the sandbox traffic that its gateway passes on."""
 
-import hmac
 from collections.abc import Mapping
 from copy import copy
+from functools import partial
 
 from fastapi import APIRouter
-from pydantic import ValidationError
 from starlette.datastructures import Headers, QueryParams
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostagent.agent import HostAgent
 from hostagent.builds import api as builds_api
+from hostagent.envd.access import invalid_signature
 from hostagent.envd.app import SandboxProtocol
 from hostagent.owner import FILE_NAME, for_its_owner
 from hostagent.ports import tunnel
 from hostagent.routes import routes
 from hostagent.sandbox import Sandbox
+from hostagent.tokens import has_token
 from ramet.build_wire import BUILD_PREFIX
-from ramet.errors import RametError, SandboxGone, Unauthenticated
+from ramet.errors import SandboxGone, Unauthenticated
 from ramet.finding_wire import FIND_PATH, Answers, Found, Questions
 from ramet.signatures import signed_by
 from ramet.telemetry.requests import Observed
 from ramet.traffic_wire import ABSENT_HEADER, PING_PATH, TUNNEL_PREFIX
-from ramet.web import error_response, invalid, new_app
-from ramet.wire import AGENT_PREFIX, AGENT_TOKEN_HEADER, SANDBOX_ID_HEADER, Pauses, Report
+from ramet.web import error_response, new_app
+from ramet.wire import AGENT_PREFIX, SANDBOX_ID_HEADER, Pauses, Report
 
 MAX_BODY_BYTES = 16 << 20
 
@@ -32,16 +34,29 @@ async def _running(agent: HostAgent, sandbox_id: str, *, outwait_pause: bool = T
     """A request that a pause would swallow waits here untouched, so that the gateway can repeat it after a resume."""
     if outwait_pause:
         await agent.wait_for_pause(sandbox_id)
-    sandbox = agent.runs.find(sandbox_id).sandbox
+    run = agent.runs.find(sandbox_id)
+    sandbox = run.sandbox
     if sandbox.gone:
         raise copy(sandbox.gone)
     sandbox.activity.note_request()
+    agent.runs.crew.offer(sandbox, run.access_token)  # Whatever kept it from its worker may be over.
     return sandbox
 
 
 def _signer(agent: HostAgent, method: str, query: Mapping[str, str]) -> str | None:
     runs = agent.runs.running.items()
     return next((name for name, run in runs if signed_by(run.access_token, method, query)), None)
+
+
+def _addressed(agent: HostAgent, request: Request) -> tuple[Sandbox, str]:
+    sandbox_id = request.headers.get(SANDBOX_ID_HEADER)
+    if sandbox_id is None:  # With E2B_SANDBOX_URL a signed URL names no sandbox.
+        if "signature" not in request.query_params:
+            raise Unauthenticated("The URL is not signed, and neither its host nor E2b-Sandbox-Id names a sandbox.")
+        if (sandbox_id := _signer(agent, request.method, request.query_params)) is None:
+            raise invalid_signature()
+    run = agent.runs.find(sandbox_id)
+    return run.sandbox, run.access_token
 
 
 def _cluster_routes(agent: HostAgent) -> APIRouter:
@@ -71,23 +86,12 @@ def _cluster_routes(agent: HostAgent) -> APIRouter:
     return router
 
 
-async def _tunnel(agent: HostAgent, scope: Scope, receive: Receive, send: Send) -> None:
-    sandbox_id, _, port = scope["path"].removeprefix(TUNNEL_PREFIX).partition("/")
-    try:
-        dial = tunnel.Dial.model_validate({**QueryParams(scope["query_string"]), "port": port})
-        await tunnel.carry(await _running(agent, sandbox_id), dial, receive, send)
-    except ValidationError as error:
-        await error_response(invalid(error.errors()))(scope, receive, send)
-    except RametError as error:
-        await error_response(error)(scope, receive, send)
-
-
 def create_app(agent: HostAgent, token: str | None) -> ASGIApp:
     """With no token, it must be served over mutual TLS alone."""
     calls = new_app("Ramet host agent", MAX_BODY_BYTES)
     calls.include_router(routes(agent))
     calls.include_router(_cluster_routes(agent))
-    builds, protocol = builds_api.create_app(agent.builds), SandboxProtocol(agent)
+    builds, protocol = builds_api.create_app(agent.builds), SandboxProtocol(partial(_addressed, agent), agent.settings)
 
     async def to_agent(scope: Scope, receive: Receive, send: Send) -> None:
         await (builds if scope["path"].startswith(BUILD_PREFIX) else calls)(scope, receive, send)
@@ -109,7 +113,7 @@ def create_app(agent: HostAgent, token: str | None) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        if token is not None and not hmac.compare_digest(headers.get(AGENT_TOKEN_HEADER, "").encode(), token.encode()):
+        if not has_token(headers, token):
             await error_response(Unauthenticated("The agent token is missing or wrong."))(scope, receive, send)
         # These two come first, since all that a client sends through the gateway has one of the two marks.
         elif SANDBOX_ID_HEADER in headers:
@@ -117,7 +121,7 @@ def create_app(agent: HostAgent, token: str | None) -> ASGIApp:
         elif scope["path"] == "/files":
             await to_sandbox(_signer(agent, scope["method"], QueryParams(scope["query_string"])), scope, receive, send)
         elif scope["path"].startswith(TUNNEL_PREFIX):
-            await _tunnel(agent, scope, receive, send)
+            await tunnel.serve(partial(_running, agent), scope, receive, send)
         else:
             await commands(scope, receive, send)
 

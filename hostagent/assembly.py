@@ -20,6 +20,7 @@ from hostagent.snapshots.layers import new_layer
 from hostagent.snapshots.manifest import DiskImage, Manifest
 from hostagent.storage import Storage
 from hostagent.templates import base
+from hostagent.workers.crew import Crew
 from ramet.blobs.choice import open_store
 from ramet.config import Settings
 from ramet.errors import DiskFull, SetupError
@@ -92,7 +93,10 @@ def _check_inheritance(settings: Settings, inherited: list[RunRecord], keep_vms:
 
 @asynccontextmanager
 async def open_host(settings: Settings, *, keep_vms: bool = False) -> AsyncIterator[Host]:
-    """With `keep_vms`, sandboxes that the last agent left are adopted, and are left running for the next."""
+    """With `keep_vms`, sandboxes that the last agent left are adopted, and are left running for the next.
+
+    Only such an agent has workers. Any other shares its process with the gateway, which would still carry everything.
+    """
     guestd_path()
     parts.check_combination(settings)
     root = settings.home / "host"
@@ -117,7 +121,10 @@ async def open_host(settings: Settings, *, keep_vms: bool = False) -> AsyncItera
             raise SetupError("`ramet hostagent` needs an uplink that outlives it. Set RAMET_UPLINK=veth, or none.")
         launcher = Launcher(engine, network, storage, boot_files, settings.spare_jails)
         reporter = Reporter(settings, engine, launcher.host_class)
-        agent = HostAgent(settings, storage, launcher, template, records if keep_vms else None, reporter)
+        crew = Crew()
+        if keep_vms:
+            await undo.enter_async_context(crew.working(settings))
+        agent = HostAgent(settings, storage, launcher, template, records if keep_vms else None, reporter, crew)
         undo.push_async_callback(agent.close)
         undo.callback(store.close)  # First, so that nothing waits long for a store that is away.
         for record in await agent.runs.adopt(inherited, launcher, agent.admission):

@@ -5,6 +5,7 @@ import random
 import secrets
 import ssl
 import time
+from collections.abc import Callable
 
 import httpx
 import structlog
@@ -13,6 +14,7 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hostagent.identity import advertised, load_identity
+from hostagent.workers.calls import Credentials
 from ramet import join_wire
 from ramet.cluster_tls import key_from_pem, mutual_context
 from ramet.config import Settings
@@ -61,6 +63,13 @@ class Membership:
         self._current = self._context(self._identity.granted) if self._identity.granted else None
         self._renew_at = 0.0  # At once after a restart, since the address may have changed.
         self._called_at = time.monotonic()
+        self._on_renewal: Callable[[Credentials], None] | None = None
+
+    def share(self, with_whom: Callable[[Credentials], None]) -> None:
+        """Now, and at each renewal."""
+        granted, self._on_renewal = self._identity.granted, with_whom
+        assert granted is not None
+        with_whom(Credentials(granted.authority, granted.certificate, self._identity.key))
 
     def _context(self, granted: JoinAnswer) -> ssl.SSLContext:
         return mutual_context(granted.authority, granted.certificate, self._key, serves=True)
@@ -148,6 +157,8 @@ class Membership:
     async def _take(self, granted: JoinAnswer) -> None:
         self._current = self._context(granted)
         self._identity = self._identity.model_copy(update={"granted": granted})
+        if self._on_renewal:
+            self.share(self._on_renewal)
         await asyncio.to_thread(self._identity.save, self._settings)
         expires = x509.load_pem_x509_certificate(granted.certificate.encode()).not_valid_after_utc
         self._renew_at, self._called_at = (time.time() + expires.timestamp()) / 2, time.monotonic()

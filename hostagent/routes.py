@@ -52,6 +52,8 @@ def routes(agent: HostAgent) -> APIRouter:
 
     @router.get("/sandboxes/{sandbox_id}/logs")
     async def logs(sandbox_id: Identifier) -> list[LogLine]:
+        if run := agent.runs.running.get(sandbox_id):
+            await agent.runs.crew.catch_up(run.sandbox)
         return agent.runs.history(sandbox_id).log.lines()
 
     @router.get("/sandboxes/{sandbox_id}/metrics")

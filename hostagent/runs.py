@@ -14,6 +14,7 @@ from hostagent.moves.leases import Leases
 from hostagent.records import RunRecord, RunRecords
 from hostagent.sandbox import Sandbox, rewind_to
 from hostagent.storage import Storage
+from hostagent.workers.crew import Crew
 from ramet.blame import Blame, End
 from ramet.config import Settings
 from ramet.errors import Busy, SandboxGone, SetupError, StaleEpoch, explain
@@ -58,9 +59,12 @@ class Run:
 
 
 class Runs:
-    def __init__(self, storage: Storage, consoles: ConsoleLogs, records: RunRecords | None, settings: Settings) -> None:
+    def __init__(
+        self, storage: Storage, consoles: ConsoleLogs, records: RunRecords | None, settings: Settings, crew: Crew
+    ) -> None:
         """With `records`, sandboxes outlive the agent."""
         self._storage, self._consoles, self._records = storage, consoles, records
+        self.crew = crew
         self.running: dict[str, Run] = {}
         self.ended: dict[str, Ended] = {}
         self.pauses: dict[str, Pause] = {}
@@ -104,12 +108,17 @@ class Runs:
         self.ended.pop(sandbox.id, None)
         self.pauses.pop(sandbox.id, None)
         sandbox.history = self._histories.pop(sandbox.id, sandbox.history)
-        sandbox.machine.on_change = lambda: self.write_record(run)
+        sandbox.machine.on_change = lambda: self._changed(run)
         sandbox.on_death = lambda: self._died(run)
         if sandbox.untold_rewind is not None:
             sandbox.log.add("error", SandboxGone(f"Lost, and {rewind_to(sandbox.untold_rewind)}", End.REWOUND).tagged)
         if sandbox.gone:
             self._died(run)
+        self.crew.offer(sandbox, run.access_token)
+
+    def _changed(self, run: Run) -> None:
+        self.write_record(run)
+        self.crew.offer(run.sandbox, run.access_token)
 
     def write_record(self, run: Run) -> None:
         if self._records and not run.sandbox.gone:
@@ -132,7 +141,7 @@ class Runs:
                     f"Cannot adopt sandbox {record.id}, which is left running: {str(explain(error)).rstrip('.')}. "
                     f"Mend that, or give the sandbox up with `kill -9 {record.machine.pid}`."
                 ) from error
-            sandbox = Sandbox(record.id, machine, record.origin, record.workload)
+            sandbox = Sandbox(record.id, machine, record.origin, record.workload, self.crew.guest_for)
             sandbox.network, sandbox.untold_rewind = record.network, record.untold_rewind
             if record.leased:
                 await self.leases.enforce(sandbox, record.epoch)

@@ -17,6 +17,9 @@ from ramet.network_policy import NetworkPolicy
 
 MOVING = "it is moving to another host, where its processes go on; connect to them again by pid"
 
+GuestFor = Callable[[str, Callable[[RametError], None]], Guest]
+"""Takes a sandbox's id, and what to call when the link is lost for good."""
+
 
 class Rewound(RametError):
     """Not a SandboxGone, which shares its code: the sandbox runs."""
@@ -29,14 +32,21 @@ def rewind_to(microseconds: int) -> str:
 
 
 class Sandbox:
-    def __init__(self, sandbox_id: str, machine: Machine, origin: str, workload: Workload) -> None:
+    def __init__(
+        self,
+        sandbox_id: str,
+        machine: Machine,
+        origin: str,
+        workload: Workload,
+        guest_for: GuestFor = lambda _, on_broken: Guest(on_broken),
+    ) -> None:
         self.id = sandbox_id
         self.machine = machine
         self.origin = origin
         """The snapshot that it last equalled."""
         self.workload = workload
         self.network = NetworkPolicy()
-        self.guest = Guest(self.die)
+        self.guest = guest_for(sandbox_id, self.die)
         self.exclusive = asyncio.Lock()
         """Held for a capture and for the end."""
         self.gone: SandboxGone | None = None

@@ -9,11 +9,13 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from ramet.config import Settings
 from ramet.errors import SetupError
@@ -96,13 +98,6 @@ def run(main: Callable[[], Awaitable[None]]) -> None:
         asyncio.run(cancellable())
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Ours to handle: uvicorn would wait for streams that end only with their sandboxes."""
-        yield
-
-
 @dataclass(frozen=True)
 class Front:
     """What the service that clients reach has beyond the others."""
@@ -126,48 +121,81 @@ def _is_news(record: logging.LogRecord) -> bool:
     return "without completing response" not in str(record.msg)
 
 
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, **options: Any) -> None:
+        options = {"http": "httptools", "ws": "none", "proxy_headers": False, **options}
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            server_header=False,
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=LAST_WORK_S + 2 * LAST_REQUESTS_S,
+            **options,
+        )
+        config.load()
+        super().__init__(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Ours to handle: uvicorn would wait for streams that end only with their sandboxes."""
+        yield
+
+    async def take(self, connection: socket.socket, tls: ssl.SSLContext | None) -> None:
+        """Serve a connection that was accepted elsewhere."""
+        if self.should_exit:
+            return connection.close()
+        protocol = partial(HttpToolsProtocol, self.config, self.server_state, {})
+        with suppress(OSError):  # A caller that hangs up, or fails the handshake.
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection, ssl=tls)
+        return None
+
+    def cut(self) -> None:
+        """Handlers see a client that hung up, which they know how to end on."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    @asynccontextmanager
+    async def running(
+        self, finish_work: Callable[[], Awaitable[None]] | None = None, listener: socket.socket | None = None
+    ) -> AsyncIterator[asyncio.Event]:
+        """Yields an event that is set if it stops by itself.
+
+        On the way out no new request is taken, `finish_work` gets LAST_WORK_S, and connections still open are then cut.
+        """
+        stop, task = asyncio.Event(), asyncio.create_task(self.serve([listener] if listener else []))
+        task.add_done_callback(lambda _: stop.set())
+        try:
+            yield stop
+        finally:
+            self.should_exit = True
+            if finish_work:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(finish_work(), LAST_WORK_S)
+            await asyncio.wait([task], timeout=LAST_REQUESTS_S)
+            self.cut()
+            await task
+
+
+def announce(stop: asyncio.Event) -> None:
+    """Report readiness. From here on a stop signal sets the event."""
+    on_stop_signal(stop.set)
+    notify_ready()
+
+
 @asynccontextmanager
 async def serving(
     app: ASGIApp,
     listener: socket.socket,
     finish_work: Callable[[], Awaitable[None]] | None = None,
     front: Front | None = None,
-    tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[asyncio.Event]:
-    """Serve `app`, report readiness, and yield an event that a stop signal sets.
-
-    On the way out no new request is taken, `finish_work` gets LAST_WORK_S, and connections still open are then cut.
-    """
-    options = front.options() if front else {"http": "httptools", "ws": "none", "proxy_headers": False}
-    if tls:
-        options["ssl_context_factory"] = lambda *_: tls
-    config = uvicorn.Config(
-        app,
-        lifespan="off",
-        log_config=None,
-        log_level="error",
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=KEEP_ALIVE_S,
-        timeout_graceful_shutdown=LAST_WORK_S + 2 * LAST_REQUESTS_S,
-        **options,
-    )
-    logging.getLogger("uvicorn.error").addFilter(_is_news)
-    server, stop = _Server(config), asyncio.Event()
+    """Serve `app` as `Server.running` does, report readiness, and yield an event that a stop signal sets."""
+    server = Server(app, **(front.options() if front else {}))
     listener.listen(BACKLOG)
-    on_stop_signal(stop.set)
-    task = asyncio.create_task(server.serve([listener]))
-    task.add_done_callback(lambda _: stop.set())
-    try:
-        notify_ready()
+    async with server.running(finish_work, listener) as stop:
+        announce(stop)
         yield stop
-    finally:
-        server.should_exit = True
-        if finish_work:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(finish_work(), LAST_WORK_S)
-        await asyncio.wait([task], timeout=LAST_REQUESTS_S)
-        # Their handlers see a client that hung up, which they know how to end on.
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
-        await task

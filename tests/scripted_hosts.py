@@ -21,10 +21,10 @@ from controlplane.moves import arrivals, checkpoints, drains, jobs, keeper, stat
 from controlplane.moves.assembly import Moves
 from controlplane.options import Options
 from controlplane.plane import Plane
-from controlplane.remote_agent import NotSent
 from controlplane.states import State
 from ramet.config import Settings
 from ramet.errors import Conflict, DiskFull, NotFound, RametError, SandboxGone
+from ramet.remote_agent import NotSent
 from ramet.wire import HostFacts, Report, Resources, SnapshotStatus
 
 TEAM = "default"

@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import httpx
-import uvicorn
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
@@ -47,7 +46,7 @@ async def until(condition, timeout_s=60):
 @asynccontextmanager
 async def listening(app, listener, tls=None):
     options = {"ssl_context_factory": lambda *_: tls} if tls else {}
-    server = service._Server(uvicorn.Config(app, lifespan="off", log_config=None, timeout_keep_alive=600, **options))
+    server = service.Server(app, **options)
     listener.listen()
     task = asyncio.create_task(server.serve([listener]))
     try:

@@ -14,8 +14,8 @@ from contextlib import suppress
 import h11
 from starlette.types import Receive, Scope, Send
 
-from controlplane.remote_agent import READ_BYTES, Connection, NotSent, RemoteAgent
 from ramet.errors import HostUnreachable
+from ramet.remote_agent import Connection, NotSent, RemoteAgent, Streams
 from ramet.service import LAST_WORK_S
 from ramet.traffic_wire import PING_PATH
 
@@ -50,11 +50,14 @@ class Link(RemoteAgent):
     def _absence(self) -> NotSent:
         return NotSent(f"{self._where()} refuses connections. Start its agent, or read its log.")
 
-    async def _open(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    async def _open(self, worker: int | None) -> Streams:
         try:
-            reader, writer = await asyncio.open_connection(
-                self._address, self._port, limit=READ_BYTES, ssl=self._tls, server_hostname=self._name
-            )
+            reader, writer = await super()._open(worker)
+            try:
+                await writer.start_tls(self._tls, server_hostname=self._name)
+            except BaseException:
+                writer.transport.abort()
+                raise
         except ConnectionError:
             raise
         except ssl.SSLError as error:
@@ -79,7 +82,7 @@ class Link(RemoteAgent):
                 self._calls.add(call)
                 self._minder = self._minder or asyncio.create_task(self._mind())
                 try:
-                    connection = await self._connect()
+                    connection = await self._connect(self._worker_for(scope))
                     await self._exchange(connection, request, receive, send)
                 finally:
                     self._calls.discard(call)
@@ -97,7 +100,7 @@ class Link(RemoteAgent):
 
     async def _ping(self) -> None:
         async with asyncio.timeout(self._silent_s / 3):
-            connection = self._take_idle() or Connection(*await self._open())
+            connection = self._take_idle(None) or Connection(*await self._open(None))
             try:
                 connection.write(h11.Request(method="GET", target=PING_PATH, headers=[("host", "agent")]))
                 connection.write(h11.EndOfMessage())

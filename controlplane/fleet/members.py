@@ -8,7 +8,7 @@ from enum import StrEnum
 from starlette.types import ASGIApp
 
 from controlplane.hosts import Host
-from controlplane.remote_agent import NotSent
+from ramet.remote_agent import NotSent
 from ramet.wire import HostFacts, Report
 
 LOCAL = "local"

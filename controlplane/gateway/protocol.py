@@ -14,8 +14,8 @@ from controlplane.gateway.address import PORT_HEADER
 from controlplane.gateway.endings import StreamEnding
 from controlplane.gateway.presence import TRIES, Presence
 from controlplane.hosts import Host, error_in
-from controlplane.remote_agent import UNASKED_BYTES, NotSent
 from ramet.errors import HostUnreachable, RametError
+from ramet.remote_agent import UNASKED_BYTES, NotSent
 from ramet.signatures import expired
 from ramet.traffic_wire import ABSENT_HEADER
 from ramet.web import error_response

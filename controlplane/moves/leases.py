@@ -14,11 +14,11 @@ from sqlalchemy import Connection, delete, insert, select, update
 from controlplane.db.sandboxes import SandboxRow
 from controlplane.db.schema import leases, sandboxes
 from controlplane.plane import Plane
-from controlplane.remote_agent import NotSent
 from controlplane.states import UNDER_WAY, State
 from ramet.errors import HostUnreachable
 from ramet.ids import new_id
 from ramet.moves_wire import Moment, Renewal
+from ramet.remote_agent import NotSent
 
 T = TypeVar("T")
 

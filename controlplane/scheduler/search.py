@@ -10,13 +10,13 @@ from sqlalchemy import Connection
 
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.fleet.members import Fleet
-from controlplane.remote_agent import NotSent
 from controlplane.scheduler.cordons import Failure
 from controlplane.scheduler.errors import SnapshotAway
 from controlplane.scheduler.needs import Need
 from controlplane.scheduler.placing import Scheduler
 from ramet.blame import Blame
 from ramet.errors import Busy, HostUnreachable, NoCapacity, NotFound, RametError, SandboxGone, StaleEpoch, explain
+from ramet.remote_agent import NotSent
 from ramet.telemetry.metrics import PLACEMENTS
 
 T = TypeVar("T")

@@ -92,10 +92,7 @@ class VmProcess:
     @property
     def is_stopped(self) -> bool:
         """By a signal, as it is while its lease has run out. It then answers nothing."""
-        with suppress(FileNotFoundError, ProcessLookupError):
-            state = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
-            return state == b"T" and not self.exited.done()
-        return False
+        return is_stopped(self.pid) and not self.exited.done()
 
     @asynccontextmanager
     async def timeout(self, seconds: int) -> AsyncIterator[None]:
@@ -168,6 +165,12 @@ class VmProcess:
         """Repeatable."""
         self.send(signal.SIGKILL)
         await asyncio.shield(self.exited)
+
+
+def is_stopped(pid: int) -> bool:
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"T"
+    return False
 
 
 def _inode(path: Path) -> tuple[int, int]:

@@ -9,14 +9,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
-from hostagent.agent import HostAgent
 from hostagent.envd import access, filesystem, process, watches
 from hostagent.envd.call import END_OF_STREAM, Call, Json, envelope
 from hostagent.envd.download import Head, download
 from hostagent.envd.ends import log_end
 from hostagent.envd.errors import Verdict, judge
 from hostagent.envd.upload import upload
+from hostagent.guest.target import Target
 from ramet.errors import RametError, Unsupported, explain
+from ramet.settings.protocol import ProtocolSettings
 from ramet.tasks import log_failure
 from ramet.telemetry.context import note_error
 
@@ -113,8 +114,9 @@ class _Exchange:
 
 
 class SandboxProtocol:
-    def __init__(self, agent: HostAgent) -> None:
-        self._agent = agent
+    def __init__(self, find: Callable[[Request], tuple[Target, str]], limits: ProtocolSettings) -> None:
+        """`find` gives a request's sandbox, and that one's access token."""
+        self._find, self._limits = find, limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send)
@@ -135,16 +137,15 @@ class SandboxProtocol:
 
     async def _serve(self, exchange: _Exchange) -> None:
         request, path = exchange.request, exchange.path
-        run = access.find_run(self._agent.runs, request)
-        sandbox = run.sandbox
+        sandbox, access_token = self._find(request)
         if path == "/health" and not sandbox.gone:
             return await exchange.respond(Response(status_code=204))
-        signed = path != "/health" and access.admit(run, request, path)
+        signed = path != "/health" and access.admit(access_token, request, path)
         exchange.admitted = True
         sandbox.check_running()
         sandbox.tell_of_rewind()
         sandbox.guest.on_exit = partial(log_end, sandbox.log)
-        call = Call(request, sandbox, self._agent.settings)
+        call = Call(request, sandbox, self._limits)
         await call.choose_user(signed=signed)
         if request.method == "POST" and path in _UNARY:
             return await exchange.respond(JSONResponse(await _UNARY[path](call)))

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from hostagent.envd.errors import DeadlineExceeded
 from hostagent.guest.client import Guest
 from hostagent.guest.streams import NO_SUCH_USER, GuestError, Stream
-from hostagent.sandbox import Sandbox
+from hostagent.guest.target import Target
 from ramet.errors import InvalidRequest, OverLimit
 from ramet.settings.protocol import ProtocolSettings
 from ramet.web import invalid
@@ -61,7 +61,7 @@ def _basic_name(request: Request) -> str:
 
 
 class Call:
-    def __init__(self, request: Request, sandbox: Sandbox, limits: ProtocolSettings) -> None:
+    def __init__(self, request: Request, sandbox: Target, limits: ProtocolSettings) -> None:
         self.request, self.sandbox, self.limits = request, sandbox, limits
         self.user = sandbox.workload.user
 

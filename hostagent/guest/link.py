@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -52,7 +53,36 @@ class _Connection(asyncio.Protocol):
         self._link._lost(self)
 
 
-class Link:
+class Carrier(ABC):
+    """What streams need of a link, which may be in another process."""
+
+    @abstractmethod
+    async def connect(self, dial: Dial, *, maybe_torn: bool) -> None:
+        """Return once the guest has answered. From then on `dial` is called again whenever the connection drops."""
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Drop the connection and keep the session."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def send(self, kind: Kind, stream: int, payload: bytes = b"") -> None: ...
+
+    @abstractmethod
+    async def room(self) -> None:
+        """Wait until the guest has caught up enough for more to be sent."""
+
+    @abstractmethod
+    def hold(self) -> None:
+        """Keep later frames back until `release`, so that a capture finds none half delivered."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+
+class Link(Carrier):
     """One session with a guestd. A new Link makes the guest drop its streams; a new connection does not."""
 
     def __init__(self, on_frame: Callable[[Frame], None], on_broken: Callable[[RametError], None]) -> None:
@@ -71,7 +101,6 @@ class Link:
         self.capabilities = 0
 
     async def connect(self, dial: Dial, *, maybe_torn: bool) -> None:
-        """Return once the guest has answered. From then on `dial` is called again whenever the connection drops."""
         self.disconnect()
         self._dial = dial
         while not await self._greet(await dial(), maybe_torn):
@@ -97,7 +126,6 @@ class Link:
         return connection.welcomed
 
     def disconnect(self) -> None:
-        """Drop the connection and keep the session."""
         connection, self._connection = self._connection, None
         if connection:
             connection.transport.abort()
@@ -195,13 +223,11 @@ class Link:
         self._flush()
 
     async def room(self) -> None:
-        """Wait until the guest has caught up enough for more to be sent."""
         while self._replay_bytes > MAX_UNSENT_BYTES:
             self._room.clear()
             await self._room.wait()
 
     def hold(self) -> None:
-        """Keep later frames back, so that a capture finds none half delivered."""
         self._held = True
 
     def release(self) -> None:

@@ -19,7 +19,7 @@ from hostagent.guest.frames import (
     ProtocolError,
     u32,
 )
-from hostagent.guest.link import Link
+from hostagent.guest.link import Carrier, Link
 from ramet.blame import Blame
 from ramet.errors import InvalidRequest, RametError
 
@@ -55,7 +55,7 @@ class GuestFault(GuestError):
 class Stream:
     """One request. As a context manager it cancels the request unless that has ended."""
 
-    def __init__(self, link: Link, identifier: int, on_end: Callable[[int], object]) -> None:
+    def __init__(self, link: Carrier, identifier: int, on_end: Callable[[int], object]) -> None:
         self._link = link
         self._id = identifier
         self._on_end = on_end
@@ -166,9 +166,17 @@ class Stream:
 
 
 class Streams:
-    def __init__(self, on_broken: Callable[[RametError], None] | None = None) -> None:
-        """`on_broken` is told when the link is lost for good, and must then call `close`."""
-        self.link = Link(self._receive, on_broken or self.close)
+    def __init__(
+        self,
+        on_broken: Callable[[RametError], None] | None = None,
+        make_link: Callable[[Callable[[Frame], None], Callable[[RametError], None]], Carrier] = Link,
+        id_bit: int = 0,
+    ) -> None:
+        """`on_broken` is told when the link is lost for good, and must then call `close`.
+
+        Ids have 31 bits of their own, and `id_bit` can set the last, so that two of these can share a link.
+        """
+        self.link, self._id_bit = make_link(self._receive, on_broken or self.close), id_bit
         self._open: dict[int, Stream] = {}
         self._last_id = 0
         self._closed: RametError | None = None
@@ -191,9 +199,10 @@ class Streams:
             raise copy(self._closed)
         if len(request) > MAX_REQUEST:
             raise InvalidRequest(f"The request is over {MAX_REQUEST} bytes, the most that a guest takes.")
-        while not self._last_id or self._last_id in self._open:
-            self._last_id = (self._last_id + 1) & 0xFFFFFFFF
-        identifier, self._last_id = self._last_id, (self._last_id + 1) & 0xFFFFFFFF
+        while True:
+            self._last_id = self._last_id % 0x7FFFFFFF + 1
+            if (identifier := self._last_id | self._id_bit) not in self._open:
+                break
         stream = self._open[identifier] = Stream(self.link, identifier, self._open.pop)
         for at in range(0, len(request), MAX_PAYLOAD):
             kind = Kind.OPEN if at + MAX_PAYLOAD >= len(request) else Kind.OPEN_PART

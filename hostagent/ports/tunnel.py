@@ -2,16 +2,18 @@
 
 import asyncio
 import errno
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from pydantic import BaseModel, Field
-from starlette.types import Receive, Send
+from pydantic import BaseModel, Field, ValidationError
+from starlette.datastructures import QueryParams
+from starlette.types import Receive, Scope, Send
 
 from hostagent.guest.streams import GuestError, Stream
-from hostagent.sandbox import Sandbox
+from hostagent.guest.target import Target
 from ramet.errors import RametError
-from ramet.traffic_wire import Carries, PortFailed, PortNotOpen, PortTimedOut, frame
-from ramet.web import failure
+from ramet.traffic_wire import TUNNEL_PREFIX, Carries, PortFailed, PortNotOpen, PortTimedOut, frame
+from ramet.web import error_response, failure, invalid
 
 # The guest answers at once, unless it stands still for a capture or the server's queue of connections is full.
 DIAL_TIMEOUT_S = 60
@@ -57,7 +59,7 @@ async def _outward(stream: Stream, send: Send) -> bytes:
     return b""
 
 
-async def carry(sandbox: Sandbox, dial: Dial, receive: Receive, send: Send) -> None:
+async def _carry(sandbox: Target, dial: Dial, receive: Receive, send: Send) -> None:
     """Raises only before the response begins."""
     sandbox.check_running()
     with sandbox.guest.dial(dial.port, loopback=dial.loopback) as stream:
@@ -69,3 +71,14 @@ async def carry(sandbox: Sandbox, dial: Dial, receive: Receive, send: Send) -> N
         finally:
             inward.cancel()
     await send({"type": "http.response.body", "body": last})
+
+
+async def serve(find: Callable[[str], Awaitable[Target]], scope: Scope, receive: Receive, send: Send) -> None:
+    sandbox_id, _, port = scope["path"].removeprefix(TUNNEL_PREFIX).partition("/")
+    try:
+        dial = Dial.model_validate({**QueryParams(scope["query_string"]), "port": port})
+        await _carry(await find(sandbox_id), dial, receive, send)
+    except ValidationError as error:
+        await error_response(invalid(error.errors()))(scope, receive, send)
+    except RametError as error:
+        await error_response(error)(scope, receive, send)

@@ -13,13 +13,13 @@ from controlplane.fleet.members import LOCAL
 from controlplane.hosts import Host
 from controlplane.monitoring import subject
 from controlplane.plane import Plane
-from controlplane.remote_agent import RemoteAgent
 from ramet import home, service
 from ramet.certificates import server_context
 from ramet.cli.process import prepare_process
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.progress import console
+from ramet.remote_agent import RemoteAgent
 from ramet.telemetry.monitor import monitoring
 
 

@@ -11,13 +11,14 @@ from hostagent.agent import HostAgent
 from hostagent.api import create_app
 from hostagent.assembly import Host, open_host
 from hostagent.monitoring import subject
+from hostagent.workers import door
 from ramet import home, service
 from ramet.cli.process import prepare_process
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.progress import console
 from ramet.tasks import Background
-from ramet.telemetry.monitor import monitoring
+from ramet.telemetry.monitor import Subject, monitoring
 
 if TYPE_CHECKING:
     from hostagent.membership import Membership
@@ -64,14 +65,16 @@ async def _serve(settings: Settings, access: _Access, listener: socket.socket) -
         tls = await access.membership.tls() if access.membership else None
         # It answers only between adopting and letting go. A report from outside that time would call sandboxes lost.
         host = await stack.enter_async_context(open_host(settings, keep_vms=True))
-        app = create_app(host.agent, access.token)
+        app, crew = create_app(host.agent, access.token), host.agent.runs.crew
+        crew.serve(access.token)
         if membership := access.membership:
             app, background = membership.noting_calls(app), Background()
+            membership.share(crew.renew)
             stack.push_async_callback(background.close)
             background.start("staying in the cluster", membership.keep())
         finish = partial(_finish_starts_and_captures, host.agent)
-        stop = await stack.enter_async_context(service.serving(app, listener, finish, tls=tls))
-        with monitor.watching(subject(host.agent)):
+        stop = await stack.enter_async_context(door.serving(app, listener, finish, tls, crew))
+        with monitor.watching(subject(host.agent), Subject(gauges=crew.metrics)):
             describe(settings, host)
             name = f"Host {membership.host_id}" if membership else "The host agent"
             console.print(f"{name} is ready on {access.address} port {settings.agent_port}.")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import prometheus_client
 import uvicorn
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import GaugeMetricFamily, Metric, Sample
 from starlette.responses import PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
@@ -41,12 +41,25 @@ class Subject:
     """Read at each scrape, so that nothing is spent on them between two."""
 
 
+def _added_up(samples: list[Sample]) -> list[Sample]:
+    sums: dict[object, Sample] = {}
+    for sample in samples:
+        earlier = sums.get(key := (sample.name, *sample.labels.items()))
+        sums[key] = sample._replace(value=sample.value + earlier.value) if earlier else sample
+    return list(sums.values())
+
+
 @dataclass(frozen=True)
 class _Scrape:
     gauges: list[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return [*prometheus_client.REGISTRY.collect(), *self.gauges]
+        """Families of one name, as from several processes, are added up."""
+        merged: dict[str, Metric] = {}
+        for family in [*prometheus_client.REGISTRY.collect(), *self.gauges]:
+            if (first := merged.setdefault(family.name, family)) is not family:
+                first.samples = _added_up([*first.samples, *family.samples])
+        return merged.values()
 
 
 class Monitor:

@@ -157,8 +157,8 @@ class Cluster:
             self._undo.callback(plane.close)
         with ThreadPoolExecutor() as pool:
             list(pool.map(ControlPlane.start, self.planes))
-        for _ in range(self._counts[1]):
-            self.add_host()
+        for number in range(self._counts[1]):
+            self.add_host(agent_workers=number % 2)  # So that sandboxes move between the two kinds.
         if self.hosts:
             self.wait_for_base()
 

@@ -66,8 +66,9 @@ def test_bench_reports_every_measure(base_image, tmp_path):
     done = Server(tmp_path).cli("bench", *SMALL)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    # QEMU has no process to start ahead, and no balloon.
-    assert set(MEASURES) - set(report["measures"]) == {"bare_load_ms", "returned_percent"}
+    # QEMU has no process to start ahead and no balloon, and `ramet up` has no agent that runs apart.
+    absent = {"bare_load_ms", "returned_percent", *(name for name in MEASURES if "_agent_" in name)}
+    assert set(MEASURES) - set(report["measures"]) == absent
     assert list(report["unmeasured"]) == ["balloon"]
     assert all(each["p50"] > 0 for name, each in report["measures"].items() if name.endswith(("_ms", "_per_s")))
     assert {"freeze", "save", "seal"} < set(report["phases"]["Forks"]["hostagent fork"])
@@ -75,11 +76,12 @@ def test_bench_reports_every_measure(base_image, tmp_path):
 
 @pytest.mark.slow
 def test_bench_measures_only_what_is_asked_on_two_services_and_leaves_nothing(base_image, tmp_path):
-    server = Server(tmp_path, agent_token_file=tmp_path / "unread", uplink="none")
-    done = server.cli("bench", *SMALL, "--only", "pause")
+    server = Server(tmp_path, agent_token_file=tmp_path / "unread", uplink="none", agent_workers=1)
+    done = server.cli("bench", *SMALL, "--only", "pause", "--only", "command")
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
-    assert set(report["measures"]) == {"pause_ms", "resume_ms", "bare_resume_ms"}
+    of_commands = {name for name in MEASURES if "command" in name}
+    assert set(report["measures"]) == {"pause_ms", "resume_ms", "bare_resume_ms", *of_commands}
     assert {"controlplane resume", "hostagent resume"} < set(report["phases"]["Pauses and resumes"])
-    assert report["machine"]["processes"] == "control plane and host agent"
+    assert (report["machine"]["processes"], report["machine"]["workers"]) == ("control plane and host agent", 1)
     assert not list(server.home.iterdir())

@@ -12,12 +12,12 @@ from controlplane import policies
 from controlplane.db import catalogue, hosts, replicas, sandboxes, schema
 from controlplane.fleet.heartbeat import watcher_for
 from controlplane.fleet.members import HostState
-from controlplane.remote_agent import NotSent
 from controlplane.states import State
 from ramet.blame import End
 from ramet.config import load_settings
 from ramet.errors import HostUnreachable, RametError, SetupError
 from ramet.network_policy import NetworkPolicy
+from ramet.remote_agent import NotSent
 from ramet.traffic_wire import FRAME
 from ramet.wire import Ended
 from tests.standins import FACTS, Cluster, until

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from controlplane.gateway.protocol import Protocol
-from controlplane.remote_agent import UNASKED_BYTES
+from ramet.remote_agent import UNASKED_BYTES
 from ramet.traffic_wire import ABSENT_HEADER
 
 PARTS = [bytes([number]) * (UNASKED_BYTES + 1) for number in range(3)]

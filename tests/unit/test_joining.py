@@ -11,7 +11,6 @@ from starlette.responses import Response
 
 from controlplane.db import hosts
 from controlplane.fleet.authority import load_or_make
-from controlplane.remote_agent import NotSent
 from hostagent.identity import advertised, load_identity
 from ramet import join_wire, service
 from ramet.cli.hostagent import _access
@@ -19,6 +18,7 @@ from ramet.cluster_tls import key_from_pem, mutual_context
 from ramet.config import Settings
 from ramet.errors import SetupError
 from ramet.join_wire import JOIN_PATH, PROOF_HEADER, SIGNATURE_HEADER, JoinRequest
+from ramet.remote_agent import NotSent
 from tests.standins import Cluster, listening, until
 
 

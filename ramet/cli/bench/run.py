@@ -114,7 +114,7 @@ def _on_one_host(
                 own = usual.model_copy(update=changes)
                 with serving(own) as service, open_baseline(own, Path(tempfile.mkdtemp(dir=name))) as baseline:
                     inside = Inside(service, baseline, service.booted_base())
-                    results.machine |= _describe(own, inside.booted)
+                    results.machine |= _describe(own, inside.booted) | {"workers": len(service.workers)}
                     failed += _measure(Session(results, scale, inside), chosen)
     return failed
 

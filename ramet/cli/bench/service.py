@@ -15,6 +15,7 @@ from hostagent import parts
 from hostagent.network.choice import open_network
 from hostagent.snapshots.manifest import Manifest
 from hostagent.snapshots.repository import KIND
+from hostagent.workers.crew import WORKER_MODULE
 from ramet import home
 from ramet.blobs.directory import DirectoryStore
 from ramet.blobs.format import unpack
@@ -64,16 +65,25 @@ def _status_mb(pid: int, field: str) -> float:
     return footprint.sum_mb(Path(f"/proc/{pid}/status").read_text(), field)
 
 
+def _workers_of(agent: int) -> list[int]:
+    children = map(int, Path(f"/proc/{agent}/task/{agent}/children").read_text().split())
+    return [pid for pid in children if any(WORKER_MODULE in line for line in footprint.read_all([pid], "cmdline"))]
+
+
 class Service:
     def __init__(self, directory: Path, agent: int, others: list[int], monitor_ports: list[int]) -> None:
         """With `ramet up`, the agent's process is the control plane's too."""
-        self.home, self._agent, self._pids, self._monitor_ports = directory, agent, [agent, *others], monitor_ports
+        self.home, self._roots, self._monitor_ports = directory, [agent, *others], monitor_ports
+        self._agent, self.workers = agent, _workers_of(agent)
+        self.is_apart = len(monitor_ports) > 1
+        """Whether the control plane has a process of its own."""
+        self._pids = [*self._roots, *self.workers]
         # On a slow host the reconciler's polling alone is more than QUIET_CORES.
         self._idle_cores = min(_cores_in_use() for _ in range(CALIBRATION_WINDOWS))
 
     def footprint(self) -> Footprint:
         """Of the services, their VMs and their helpers together."""
-        return footprint.measure(self._pids, self.home)
+        return footprint.measure(self._roots, self.home)
 
     def phases(self) -> Phases:
         return Phases(self._monitor_ports)
@@ -82,10 +92,15 @@ class Service:
         return sum(map(_cpu_s, self._pids))
 
     def agent_cpu_s(self) -> float:
+        """Its workers' too."""
+        return sum(map(_cpu_s, (self._agent, *self.workers)))
+
+    def undivided_cpu_s(self) -> float:
+        """That of the agent's own process, which no worker can take over."""
         return _cpu_s(self._agent)
 
     def agent_mb(self) -> float:
-        return _status_mb(self._agent, "RssAnon")
+        return sum(_status_mb(pid, "RssAnon") for pid in (self._agent, *self.workers))
 
     def peak_mb(self) -> float:
         return sum(_status_mb(pid, "VmHWM") for pid in self._pids)

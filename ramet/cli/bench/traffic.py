@@ -17,6 +17,7 @@ FILE_MB = 64
 # In memory, so that the guest's disk limits neither side.
 _PATH = "/dev/shm/bench"
 _PORT = 8123
+_LEAST_CPU_S = 0.001
 
 
 def _time(work: Callable[[], object]) -> float:
@@ -26,12 +27,18 @@ def _time(work: Callable[[], object]) -> float:
 
 
 @contextmanager
-def _per_core(session: Session, measure: str, amount: float) -> Iterator[None]:
-    """How much of this the services carry in a second of their CPU time."""
-    before = session.inside.service.cpu_s() if session.inside else 0
+def _per_core(session: Session, subject: str, unit: str, amount: float) -> Iterator[None]:
+    """How much of this is carried in a second of CPU time: all the services', and the agent's own process's."""
+    if session.inside is None:
+        yield
+        return
+    service = session.inside.service
+    clocks = {"cpu": service.cpu_s} | ({"agent": service.undivided_cpu_s} if service.is_apart else {})
+    before = {name: clock() for name, clock in clocks.items()}
     yield
-    if session.inside:
-        session.add(measure, amount / (session.inside.service.cpu_s() - before))
+    for name, clock in clocks.items():
+        # Where workers carry it all, the agent may not have run once.
+        session.add(f"{subject}_{name}_{unit}", amount / max(clock() - before[name], _LEAST_CPU_S))
 
 
 def commands(session: Session) -> None:
@@ -41,11 +48,11 @@ def commands(session: Session) -> None:
         first_command(sandbox)
         for _ in session.rounds("Commands", session.scale.half):
             before = own.service.cpu_s() if own else 0
-            for _ in range(COMMANDS_A_ROUND):
-                session.add("command_ms", _time(lambda: first_command(sandbox)))
+            with _per_core(session, "commands", "per_s", COMMANDS_A_ROUND):
+                for _ in range(COMMANDS_A_ROUND):
+                    session.add("command_ms", _time(lambda: first_command(sandbox)))
             if own and channel:
-                session.add("command_cpu_ms", each_s := (own.service.cpu_s() - before) / COMMANDS_A_ROUND)
-                session.add("commands_cpu_per_s", 1 / each_s)
+                session.add("command_cpu_ms", (own.service.cpu_s() - before) / COMMANDS_A_ROUND)
                 for _ in range(COMMANDS_A_ROUND):
                     session.add("bare_command_ms", own.bare.run(channel.command()))
 
@@ -63,7 +70,7 @@ def _through_a_port(session: Session, sandbox: Sandbox) -> None:
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(_PORT)}
     with httpx.Client(headers=headers, trust_env=False, timeout=PATIENCE_S) as client:
         for _ in session.rounds("Downloads from a port", session.scale.few):
-            with _per_core(session, "port_cpu_mib_per_s", FILE_MB):
+            with _per_core(session, "port", "mib_per_s", FILE_MB):
                 session.add("port_mib_per_s", FILE_MB / _time(lambda: client.get(url).raise_for_status()))
 
 
@@ -81,9 +88,9 @@ def files(session: Session) -> None:
         if own and channel:
             own.bare.run(channel.upload(_PATH, data))
         for _ in session.rounds("Uploads and downloads", max(1, session.scale.rounds // 3)):
-            with _per_core(session, "upload_cpu_mib_per_s", FILE_MB):
+            with _per_core(session, "upload", "mib_per_s", FILE_MB):
                 session.add("upload_mib_per_s", FILE_MB / _time(upload))
-            with _per_core(session, "download_cpu_mib_per_s", FILE_MB):
+            with _per_core(session, "download", "mib_per_s", FILE_MB):
                 session.add("download_mib_per_s", FILE_MB / _time(lambda: _download(sandbox)))
             if own and channel:
                 session.add("bare_upload_mib_per_s", FILE_MB / own.bare.run(channel.upload(_PATH, data)))

@@ -7,7 +7,7 @@ sandbox may answer an upload early or while its input still streams in.
 import asyncio
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -15,6 +15,7 @@ import h11
 from starlette.types import Receive, Scope, Send
 
 from ramet.errors import HostUnreachable, InvalidRequest
+from ramet.traffic_wire import TO_WORKER, WORKERS_HEADER, sandbox_of, worker_of
 
 # From when an outage is first seen, so that a request of several calls waits once, and a long outage fails fast.
 RETURN_WAIT_S = 15
@@ -25,9 +26,12 @@ MAX_IDLE_CONNECTIONS = 128
 READ_BYTES = 256 * 1024
 UNASKED_BYTES = 64 * 1024
 """Past this, no more of a body is read until the agent asks for it. So a caller can keep what a refusal would lose."""
+_WORKERS = WORKERS_HEADER.encode()
 # These describe one hop. Transfer-Encoding stays in a request, where it tells h11 how to frame the body.
 _REQUEST_HOP = frozenset({b"connection", b"keep-alive", b"upgrade", b"expect", b"te", b"host"})
-_RESPONSE_HOP = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"date", b"server"})
+_RESPONSE_HOP = frozenset({b"connection", b"keep-alive", b"transfer-encoding", b"date", b"server", _WORKERS})
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class NotSent(HostUnreachable):
@@ -38,6 +42,10 @@ class NotSent(HostUnreachable):
 class Connection:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
+    worker: int | None = None
+    """Which of the agent's has it."""
+    workers: int | None = None
+    """How many the agent has, by its last answer here."""
     http: h11.Connection = field(default_factory=lambda: h11.Connection(h11.CLIENT))
     idle_since: float = 0
     client_left: bool = False
@@ -81,6 +89,7 @@ async def _return_response(connection: Connection, send: Send) -> None:
     """All but its end."""
     while not isinstance(event := await connection.read(), h11.EndOfMessage):
         if isinstance(event, h11.Response):
+            connection.workers = next((int(value) for name, value in event.headers if name == _WORKERS), 0)
             headers = [header for header in event.headers if header[0] not in _RESPONSE_HOP]
             await send({"type": "http.response.start", "status": event.status_code, "headers": headers})
         elif isinstance(event, h11.Data):
@@ -94,13 +103,18 @@ class RemoteAgent:
 
     def __init__(self, address: str, port: int) -> None:
         self._address, self._port = address, port
-        self._idle = deque[Connection]()
+        self._idle = defaultdict[int | None, deque[Connection]](deque)
+        self._workers = 0
         # An agent that was never there is not waited for.
         self._down_since: float | None = -math.inf
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request(scope)
-        await self._exchange(await self._connect(), request, receive, send)
+        await self._exchange(await self._connect(self._worker_for(scope)), request, receive, send)
+
+    def _worker_for(self, scope: Scope) -> int | None:
+        sandbox_id = sandbox_of(scope) if self._workers else None
+        return worker_of(sandbox_id, self._workers) if sandbox_id else None
 
     async def _exchange(self, connection: Connection, request: h11.Request, receive: Receive, send: Send) -> None:
         connection.heard.clear()
@@ -130,17 +144,21 @@ class RemoteAgent:
         except h11.LocalProtocolError:
             raise InvalidRequest("The request's path or headers are not valid HTTP/1.1.") from None
 
-    def _take_idle(self) -> Connection | None:
-        while self._idle:
-            connection = self._idle.pop()
+    def _take_idle(self, worker: int | None) -> Connection | None:
+        while self._idle[worker]:
+            connection = self._idle[worker].pop()
             closed = connection.reader.at_eof() or connection.writer.is_closing()
             if not closed and time.monotonic() - connection.idle_since < IDLE_S:
                 return connection
             connection.close()
         return None
 
-    async def _open(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        return await asyncio.open_connection(self._address, self._port, limit=READ_BYTES)  # It sets TCP_NODELAY.
+    async def _open(self, worker: int | None) -> Streams:
+        # It sets TCP_NODELAY.
+        reader, writer = await asyncio.open_connection(self._address, self._port, limit=READ_BYTES)
+        if worker is not None:
+            writer.write(TO_WORKER + bytes([worker]))
+        return reader, writer
 
     def _absence(self) -> NotSent:
         return NotSent(
@@ -148,12 +166,12 @@ class RemoteAgent:
             "Start `ramet hostagent`, or read its log."
         )
 
-    async def _connect(self) -> Connection:
-        if connection := self._take_idle():
+    async def _connect(self, worker: int | None) -> Connection:
+        if connection := self._take_idle(worker):
             return connection
         while True:
             try:
-                reader, writer = await self._open()
+                reader, writer = await self._open(worker)
             except ConnectionError:
                 self._down_since = self._down_since or time.monotonic()
                 if time.monotonic() - self._down_since > RETURN_WAIT_S:
@@ -161,22 +179,25 @@ class RemoteAgent:
                 await asyncio.sleep(RECONNECT_INTERVAL_S)
             else:
                 self._down_since = None
-                return Connection(reader, writer)
+                return Connection(reader, writer, worker)
 
     def _release(self, connection: Connection) -> None:
+        if connection.workers is not None:
+            self._workers, connection.workers = connection.workers, None
         whole = connection.http.our_state is h11.DONE and connection.http.their_state is h11.DONE
         if whole and not connection.client_left:
             connection.http.start_next_cycle()
             connection.idle_since = time.monotonic()
-            self._idle.append(connection)
-            if len(self._idle) > MAX_IDLE_CONNECTIONS:
-                self._idle.popleft().close()
+            (idle := self._idle[connection.worker]).append(connection)
+            if len(idle) > MAX_IDLE_CONNECTIONS:
+                idle.popleft().close()
         else:
             connection.close()
 
     def _drop_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()
 
     def close(self) -> None:
         self._drop_idle()
