@@ -41,7 +41,7 @@ class Worker(WorkerSide):
 
     def serve(self, token: str | None, workers: int) -> None:
         traffic = Traffic(self._channel, self._offered, self._settings, token)
-        self._server, self._needs_tls = service.Server(traffic, headers=[(WORKERS_HEADER, str(workers))]), not token
+        self._server, self._needs_tls = service.Server(traffic, headers=[(WORKERS_HEADER, str(workers))]), token is None
 
         async def until_stopped() -> None:
             async with self._server.running():
@@ -56,8 +56,10 @@ class Worker(WorkerSide):
         self._tls = mutual_context(authority, certificate, key_from_pem(key), serves=True)
 
     def take(self, connection: socket.socket) -> None:
-        assert self._tls or not self._needs_tls
-        self._background.start("taking a connection", self._server.take(connection, self._tls))
+        if self._needs_tls and self._tls is None:
+            connection.close()
+        else:
+            self._background.start("taking a connection", self._server.take(connection, self._tls))
 
     def stop_serving(self) -> None:
         self._has_to_stop.set()
