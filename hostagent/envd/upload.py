@@ -1,5 +1,6 @@
 """POST /files: uploads, streamed at the pace of the slower side."""
 
+import asyncio
 import posixpath
 import re
 import zlib
@@ -33,7 +34,7 @@ async def _inflated(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             while rest:
                 if inflater.eof:
                     inflater = zlib.decompressobj(wbits=31)
-                yield inflater.decompress(rest, _INFLATE_STEP)
+                yield await asyncio.to_thread(inflater.decompress, rest, _INFLATE_STEP)
                 rest = inflater.unused_data or inflater.unconsumed_tail
         yield inflater.flush()
     except zlib.error as error:
