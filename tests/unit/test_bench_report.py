@@ -49,7 +49,7 @@ def test_results_are_read_however_a_shell_saved_them(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"", "Invalid JSON"), (b"\x89PNG", "not text"), (b'{"ramet_bench": 2}', "ramet_bench")]
+    ("content", "cause"), [(b"", "not JSON"), (b"\x89PNG", "not JSON"), (b'{"ramet_bench": 2}', "ramet_bench")]
 )
 def test_any_other_file_is_refused_by_name(tmp_path, content, cause):
     (path := tmp_path / "other.json").write_bytes(content)

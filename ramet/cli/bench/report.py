@@ -1,5 +1,6 @@
 """Samples as they are taken, and the report that they make."""
 
+import json
 import math
 import statistics
 from collections import defaultdict
@@ -65,14 +66,11 @@ class Report(BaseModel):
 
 def load(path: Path) -> Report:
     try:
-        data = path.read_bytes()
-        # Windows PowerShell's `>` writes UTF-16.
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
-        return Report.model_validate_json(text)
+        return Report.model_validate(json.loads(path.read_bytes()))
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise SetupError(f"{path} is not the JSON of a `ramet bench`: it is not text.") from None
+    except (UnicodeError, json.JSONDecodeError) as error:
+        raise SetupError(f"{path} is not JSON: {error}.") from None
     except ValidationError as invalid:
         first = invalid.errors()[0]
         problem = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
