@@ -5,12 +5,11 @@ import asyncio
 import httpx
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
-from starlette.types import Message as Event
 
 from ramet import errors
 from ramet.blame import End
 from ramet.telemetry.context import agent_headers
-from ramet.web import error_response
+from ramet.web import answering_errors
 from ramet.wire import (
     AGENT_PREFIX,
     AGENT_TOKEN_HEADER,
@@ -138,20 +137,7 @@ class Host:
 
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Like `relay`, and an error becomes the response."""
-        started = False
-
-        async def send_on(event: Event) -> None:
-            nonlocal started
-            started = True
-            await send(event)
-
-        try:
-            await self.relay(scope, receive, send_on)
-        except errors.RametError as error:
-            # Never a 502, from which the SDK would conclude that the sandbox is gone. A response that has begun is
-            # left unfinished, which cuts the client's connection.
-            if not started:
-                await error_response(error)(scope, receive, send)
+        await answering_errors(self.relay, scope, receive, send)
 
     async def close(self) -> None:
         await self._client.aclose()

@@ -27,6 +27,24 @@ def error_response(error: RametError, status: int | None = None) -> JSONResponse
     return JSONResponse(body.model_dump(), body.code, headers={"Should-Retry": retry} | wait)
 
 
+async def answering_errors(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """For an application that passes a request on. Its error becomes the response."""
+    started = False
+
+    async def send_on(message: Message) -> None:
+        nonlocal started
+        started = True
+        await send(message)
+
+    try:
+        await app(scope, receive, send_on)
+    except RametError as error:
+        # Never a 502, from which the SDK would conclude that the sandbox is gone. A response that has begun is
+        # left unfinished, which cuts the client's connection.
+        if not started:
+            await error_response(error)(scope, receive, send)
+
+
 def invalid(problems: list[ErrorDetails]) -> InvalidRequest:
     """Name each field that is wrong. Values are left out, as they may be secrets."""
     sentences = []

@@ -16,11 +16,10 @@ from hostagent.workers.calls import AgentSide
 from hostagent.workers.channel import Channel
 from hostagent.workers.tenant import Tenant
 from ramet.config import Settings
-from ramet.errors import RametError
 from ramet.remote_agent import READ_BYTES, Connection, RemoteAgent, Streams
 from ramet.telemetry.requests import Observed
 from ramet.traffic_wire import sandbox_of
-from ramet.web import error_response
+from ramet.web import answering_errors
 from ramet.wire import SANDBOX_ID_HEADER
 
 _TENANT = "ramet.tenant"
@@ -68,7 +67,7 @@ class Traffic:
             with tenant.serving():
                 await self._served({**scope, _TENANT: tenant}, receive, send)
         else:
-            await self._pass_on(scope, receive, send)
+            await answering_errors(self._detour, scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def find(_: str) -> Tenant:
@@ -79,17 +78,3 @@ class Traffic:
             await self._protocol(scope, receive, send)
         else:
             await tunnel.serve(find, scope, receive, send)
-
-    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
-        has_begun = False
-
-        async def send_on(message: Message) -> None:
-            nonlocal has_begun
-            has_begun = True
-            await send(message)
-
-        try:
-            await self._detour(scope, receive, send_on)
-        except RametError as error:
-            if not has_begun:  # A response that is left unfinished cuts the connection.
-                await error_response(error)(scope, receive, send)
