@@ -3,13 +3,14 @@
 import os
 import secrets
 import shlex
+import shutil
 import signal
 import socket
 import ssl
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -200,6 +201,16 @@ class Agent(Server):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+@contextmanager
+def running_services(directory, plane_settings=None, **agent_settings):
+    services = Services(directory, plane_settings, **agent_settings)
+    try:
+        yield services.start()
+    finally:
+        services.close()
+        shutil.rmtree(directory)
 
 
 class Services:

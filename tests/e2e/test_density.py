@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import httpx
 import pytest
@@ -15,7 +14,7 @@ from tests.e2e.conftest import point_sdk_at, remove_everything
 from tests.e2e.helpers import count, fork, out, start_counter
 from tests.host.helpers import record_of
 from tests.installed import ON_HOST
-from tests.server import Services, eventually, free_port
+from tests.server import eventually, free_port, running_services
 
 pytestmark = pytest.mark.skipif(ON_HOST, reason="it needs a Ramet with settings of its own")
 
@@ -27,12 +26,10 @@ def running(base_image, tmp_path_factory):
     directory, logged = tmp_path_factory.mktemp("dense"), {"log_format": "json", "log_level": "debug"}
     # What is available lies between the reserve and twice that: the host is short, and still takes sandboxes.
     short = {"memory_reserve_mb": int(host.memory_mb("MemAvailable") * 0.62), "set_aside_after_idle_s": 1}
-    services = Services(directory, logged, monitor_port=free_port(), sandbox_cache_mb=8, **short | logged)
-    try:
-        yield services.start()
-    finally:
-        services.close()
-        shutil.rmtree(directory)
+    with running_services(
+        directory, logged, monitor_port=free_port(), sandbox_cache_mb=8, **short | logged
+    ) as services:
+        yield services
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 from contextlib import contextmanager
 
@@ -15,7 +14,7 @@ from ramet.blame import blame_of
 from tests.e2e.conftest import point_sdk_at, remove_everything
 from tests.e2e.helpers import count, fork, out, start_counter
 from tests.installed import ON_HOST
-from tests.server import Services, eventually, free_port, is_alive
+from tests.server import eventually, free_port, is_alive, running_services
 
 pytestmark = pytest.mark.skipif(ON_HOST, reason="it needs an agent with settings of its own")
 
@@ -25,12 +24,8 @@ COMES_BACK = {"on_timeout": "pause", "auto_resume": True}
 @pytest.fixture(scope="module")
 def running(base_image, tmp_path_factory):
     directory = tmp_path_factory.mktemp("workers")
-    services = Services(directory, agent_workers=2, monitor_port=free_port(), max_chain_depth=3)
-    try:
-        yield services.start()
-    finally:
-        services.close()
-        shutil.rmtree(directory)
+    with running_services(directory, agent_workers=2, monitor_port=free_port(), max_chain_depth=3) as services:
+        yield services
 
 
 @pytest.fixture
