@@ -17,7 +17,7 @@ class Usage:
 
 
 def _read(pid: int, name: str) -> bytes:
-    # A third of what `open` costs, and this runs for every sandbox.
+    # No file object, as this runs for every sandbox.
     descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
     try:
         return os.read(descriptor, 4096)
