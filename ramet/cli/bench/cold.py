@@ -9,9 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
 from e2b import Sandbox, Template
-from prometheus_client.parser import text_string_to_metric_families
 
 from hostagent.disks.loading import traces
 from hostagent.sharing import membership, snapshots
@@ -21,6 +19,7 @@ from ramet.blobs.choice import open_store
 from ramet.blobs.format import unpack
 from ramet.blobs.shared import ROOT
 from ramet.blobs.store import BlobStore
+from ramet.cli.bench.phases import scrape
 from ramet.cli.bench.report import Results
 from ramet.cli.bench.service import QUIET_WINDOW_S, own_settings, serving
 from ramet.cli.bench.session import LIFETIME_S, PATIENCE_S
@@ -106,8 +105,8 @@ def _build(settings: Settings, store: BlobStore) -> float:
 
 
 def _traffic(settings: Settings) -> _Traffic:
-    text = httpx.get(f"http://127.0.0.1:{settings.monitor_port}/metrics", trust_env=False, timeout=PATIENCE_S).text
-    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    assert settings.monitor_port is not None
+    samples = scrape(settings.monitor_port)
     moved = [sample for sample in samples if sample.name == "ramet_store_bytes_total"]
     return _Traffic(
         requests=sum(sample.value for sample in samples if sample.name == "ramet_store_requests_total"),

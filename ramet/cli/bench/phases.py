@@ -6,6 +6,7 @@ from typing import Self
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from ramet.telemetry.phases import REST
 
@@ -15,12 +16,16 @@ MeanPhases = dict[str, dict[str, float]]
 """For each operation, the milliseconds that each phase took on average."""
 
 
+def scrape(monitor_port: int) -> list[Sample]:
+    text = httpx.get(f"http://127.0.0.1:{monitor_port}/metrics", trust_env=False, timeout=SCRAPE_TIMEOUT_S).text
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
 class Phases:
     def __init__(self, monitor_ports: Iterable[int]) -> None:
         self._seconds, self._counts = defaultdict[tuple[str, str], float](float), defaultdict[str, float](float)
         for port in monitor_ports:
-            text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False, timeout=SCRAPE_TIMEOUT_S).text
-            for sample in (each for family in text_string_to_metric_families(text) for each in family.samples):
+            for sample in scrape(port):
                 if sample.name.startswith("ramet_phase_seconds"):
                     operation, phase = (
                         f"{sample.labels['service']} {sample.labels['operation']}",
