@@ -58,8 +58,6 @@ async def _join_replicas(plane: Plane, undo: AsyncExitStack) -> None:
 async def open_plane(settings: Settings, host: Host | None, api_key: str) -> AsyncIterator[Plane]:
     """Opens whether or not any host agent answers. With no `host`, it is a replica and hosts join it."""
     async with AsyncExitStack() as undo:
-        if host:
-            undo.push_async_callback(host.close)
         database = await undo.enter_async_context(open_database(settings))
         plane = Plane(database, Fleet(host) if host else Fleet(is_cluster=True), settings)
         try:

@@ -2,10 +2,10 @@
 
 import asyncio
 
-import httpx
 from pydantic import ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from controlplane.calling import call_app
 from ramet import errors
 from ramet.blame import End
 from ramet.telemetry.context import agent_headers
@@ -56,29 +56,25 @@ class Host:
         self.id = host_id
         self._agent, self._timeout_s = agent, timeout_s
         self._proof = [(AGENT_TOKEN_HEADER.encode(), token.encode())] if token else []
-        self._client = httpx.AsyncClient(
-            transport=httpx.ASGITransport(agent),
-            base_url=f"http://agent{AGENT_PREFIX}",
-            headers=[*self._proof, (b"content-type", b"application/json")],
-            trust_env=False,
-        )
+        self._headers = dict([*self._proof, (b"content-type", b"application/json")])
 
     def speak_for(self, cluster_id: str) -> None:
-        self._client.headers[CLUSTER_HEADER] = cluster_id
+        self._headers[CLUSTER_HEADER.encode()] = cluster_id.encode()
 
     async def call(self, method: str, path: str, message: Message | None = None, *, quick: bool = False) -> bytes:
         timeout_s = min(self._timeout_s, QUICK_CALL_S) if quick and self._timeout_s else self._timeout_s
-        content = message.model_dump_json() if message else None
+        headers = [*self._headers.items(), *agent_headers()]
+        content = message.model_dump_json().encode() if message else b""
         try:
             async with asyncio.timeout(timeout_s):
-                response = await self._client.request(method, path, content=content, headers=agent_headers())
+                status, body = await call_app(self._agent, method, AGENT_PREFIX + path, headers, content)
         except TimeoutError:
             raise errors.HostUnreachable(
                 f"Host {self.id} did not answer in {timeout_s} s, so the request may or may not have been carried out."
             ) from None
-        if response.is_error:
-            raise error_in(response.status_code, response.content)
-        return response.content
+        if status >= 400:
+            raise error_in(status, body)
+        return body
 
     async def start(self, sandbox_id: str, request: Start) -> None:
         await self.call("PUT", f"/sandboxes/{sandbox_id}", request)
@@ -138,6 +134,3 @@ class Host:
     async def forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Like `relay`, and an error becomes the response."""
         await answering_errors(self.relay, scope, receive, send)
-
-    async def close(self) -> None:
-        await self._client.aclose()

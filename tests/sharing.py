@@ -134,7 +134,7 @@ class Cluster:
 
     async def __aexit__(self, *_):
         await self.plane.background.close()
-        await asyncio.gather(*(node.stop_agent() for node in self.nodes), *(node.close() for node in self.nodes))
+        await asyncio.gather(*(node.stop_agent() for node in self.nodes))
         await self.database.close()
 
     async def make(self, node, *layers, stored=True):
