@@ -8,10 +8,12 @@ import asyncio
 import time
 from collections.abc import Awaitable
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from hostagent.engines.base import SwappableVm
 from hostagent.guest.streams import GuestError
 from hostagent.launcher import Launcher
+from hostagent.machine import Machine
 from hostagent.memory.layer import Pages, write_layer
 from hostagent.sandbox import Sandbox
 from hostagent.snapshots.layers import new_layer
@@ -20,7 +22,7 @@ from hostagent.storage import Storage
 from ramet.blame import End
 from ramet.errors import Conflict, GuestUnresponsive, RametError
 from ramet.files import MIB
-from ramet.tasks import log_failure
+from ramet.tasks import log_failure, outwait
 from ramet.telemetry.metrics import STOP_SECONDS
 from ramet.telemetry.phases import lap, timed
 from ramet.wire import Purpose
@@ -53,6 +55,19 @@ def _manifest(sandbox: Sandbox, snapshot_id: str, disk: DiskImage, memory: Memor
         memory=memory,
         untold_rewind=sandbox.untold_rewind,
     )
+
+
+async def _save_and_seal(machine: Machine, state: Path) -> Pages:
+    """Side by side: a paused VM has no write under way, so neither changes what the other reads."""
+    sealing = asyncio.create_task(machine.seal_disk())
+    try:
+        pages = await machine.vm.save(state)
+        lap("save")
+    finally:
+        await outwait(sealing)
+    sealing.result()
+    lap("seal")
+    return pages
 
 
 class Capturer:
@@ -165,10 +180,7 @@ class Capturer:
                 lap("freeze")
                 await machine.vm.pause()
                 lap("stop")
-                pages = await machine.vm.save(storage.layers.path(state))
-                lap("save")
-                await machine.seal_disk()
-                lap("seal")
+                pages = await _save_and_seal(machine, storage.layers.path(state))
                 lender = machine.root.lowers[-1]
                 held.enter_context(storage.layers.pin([lender]))
                 if purpose != "pause" and can_swap and is_deep:

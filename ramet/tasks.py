@@ -22,6 +22,20 @@ def log_failure(what: str, error: BaseException, **context: object) -> None:
     log.error(f"{what} failed", error=str(explain(error)), exc_info=None if expected else error, **context)
 
 
+async def outwait(work: asyncio.Future[Any]) -> None:
+    """Returns once it has ended, well or not. A cancellation waits for that too, so that no undo runs beside it."""
+    cancelled: asyncio.CancelledError | None = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if not work.cancelled():
+        work.exception()  # The caller reads it, unless it has an error of its own.
+    if cancelled:
+        raise cancelled
+
+
 class Background:
     """Keeps tasks alive, logs their failures and ends them on `close`."""
 

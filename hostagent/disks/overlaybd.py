@@ -10,7 +10,6 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from hostagent.disks.overlaybd_api import Daemon
 from hostagent.disks.overlaybd_device import OverlaybdDevice, Site
 from ramet.config import Settings
 from ramet.files import MIB
-from ramet.tasks import Background, log_failure
+from ramet.tasks import Background, log_failure, outwait
 
 log = structlog.get_logger()
 
@@ -39,10 +38,7 @@ async def _finish(work: Callable[[], None], on_cancel: Callable[[], None] = lamb
         await asyncio.shield(future)
     except asyncio.CancelledError:
         on_cancel()
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()  # Of no interest to a caller that has given up.
+        await outwait(future)
         raise
 
 
