@@ -4,6 +4,7 @@ QEMU saves only device state. Memory is a private mapping of a file, and we read
 """
 
 import asyncio
+import ctypes
 import errno
 import fcntl
 import os
@@ -11,8 +12,8 @@ import platform
 import re
 import shutil
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -39,6 +40,9 @@ MONITOR_TIMEOUT_S = 30
 STALL_RETRY_S = 1
 # In each VM's directory: two sockets, and a note of the memory file that it maps.
 _MONITOR, _GUEST, _MAPPED = "monitor.sock", "guest.sock", "mapped"
+_PR_SET_THP_DISABLE, _PR_GET_THP_DISABLE = 41, 42
+
+_libc = ctypes.CDLL(None)
 
 
 class _Refused(RametError):
@@ -65,6 +69,18 @@ def _pipe_holding(data: bytes) -> int:
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, len(data))
         pipe.write(data)
     return reader
+
+
+@contextmanager
+def _no_huge_pages() -> Iterator[None]:
+    """For processes started meanwhile. QEMU asks for them, and each part of it that is touched then takes 2 MiB."""
+    zeros = [ctypes.c_ulong(0)] * 3
+    before = _libc.prctl(_PR_GET_THP_DISABLE, ctypes.c_ulong(0), *zeros)
+    _libc.prctl(_PR_SET_THP_DISABLE, ctypes.c_ulong(1), *zeros)
+    try:
+        yield
+    finally:
+        _libc.prctl(_PR_SET_THP_DISABLE, ctypes.c_ulong(before > 0), *zeros)
 
 
 class QemuVm(Vm):
@@ -100,9 +116,9 @@ class QemuVm(Vm):
                 inherited.callback(os.close, state)
             fds = Descriptors(monitor.fileno(), guest.fileno(), state)
             passed = [fd for fd in (fds.monitor, fds.guest_listener, state, spec.slot.tap_fd) if fd is not None]
-            self.process = VmProcess.start(
-                self._directory, command(spec, accelerator, fds, arch), outlives_agent=outlives_agent, pass_fds=passed
-            )
+            line = command(spec, accelerator, fds, arch)
+            with _no_huge_pages():
+                self.process = VmProcess.start(self._directory, line, outlives_agent=outlives_agent, pass_fds=passed)
         await self._attach(spec.disk)
         while state is not None and (await self._execute("query-status"))["status"] == "inmigrate":
             await asyncio.sleep(0.001)

@@ -20,7 +20,7 @@ from hostagent.programs import find
 from ramet.files import MIB
 
 PROGRAM = "qemu-system-x86_64"
-MACHINE_VERSION = 1
+MACHINE_VERSION = 2
 
 Accelerator = Literal["kvm", "tcg"]
 
@@ -68,7 +68,8 @@ def program(arch: str) -> str:
 
 def _machine(arch: str, accelerator: Accelerator) -> _Machine:
     if arch == "x86_64":
-        board = "microvm,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"
+        # Linux never uses this machine's PIT, which would still wake QEMU 36 times a second.
+        board = "microvm,pit=off,memory-backend=ram,suppress-vmdesc=on,x-option-roms=on"
         return _Machine(["-machine", board, *accelerator_options(accelerator)], kernel_arguments(accelerator))
     # Later CPUs have pointer authentication and SVE, which are slow to emulate.
     return _Machine(
