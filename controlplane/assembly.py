@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from sqlalchemy import Connection
 
+from controlplane.audit import assembly as audit
 from controlplane.auth import install_first_key
 from controlplane.db import hosts, replicas
 from controlplane.db.hosts import HostRow
@@ -14,6 +15,7 @@ from controlplane.hosts import Host
 from controlplane.moves import assembly as moves
 from controlplane.plane import Plane
 from controlplane.reconciler import Reconciler
+from controlplane.rollouts.closing import Closer
 from controlplane.sharing import values
 from ramet.config import Settings
 from ramet.errors import SetupError
@@ -65,6 +67,8 @@ async def open_plane(settings: Settings, host: Host | None, api_key: str) -> Asy
             await install_first_key(database, settings, api_key)
             await Reconciler(plane).start()
             moves.install(plane)
+            audit.install(plane)
+            Closer(plane).install()
             yield plane
         finally:
             await plane.background.close()

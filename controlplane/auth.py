@@ -10,6 +10,7 @@ from controlplane.db.database import Database, now
 from ramet.config import Settings
 from ramet.errors import SetupError, Unauthenticated
 from ramet.keys import admin_file, admin_keys
+from ramet.telemetry.context import note_key
 
 log = structlog.get_logger()
 
@@ -42,7 +43,7 @@ class Keys:
 
     def __init__(self, database: Database, cache_s: float) -> None:
         self._database, self._cache_s = database, cache_s
-        self._seen: dict[str, tuple[float, str, int | None]] = {}
+        self._seen: dict[str, tuple[float, str, int | None, str | None]] = {}
 
     async def team_of(self, key: str | None) -> str:
         if not key:
@@ -53,9 +54,10 @@ class Keys:
             if (found := await self._database.read(keys.find, hashed)) is None:
                 raise Unauthenticated("The API key is not valid here. `ramet env` prints the right one.")
             seen[hashed] = (asked_at, *found)
-        _, team_id, expires_at = seen[hashed]
+        _, team_id, expires_at, key_id = seen[hashed]
         if expires_at is not None and expires_at <= now():
             raise Unauthenticated("The API key was revoked or rotated. Ask the operator for a new one.")
+        note_key(key_id)
         return team_id
 
     def forget(self) -> None:

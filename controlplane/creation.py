@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from controlplane.db import catalogue, quotas, sandboxes
+from controlplane.db import catalogue, lineage, quotas, runs, sandboxes
 from controlplane.db.catalogue import Tagged
-from controlplane.db.database import now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.database import SECOND, now
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.schema import SYSTEM_TEAM
+from controlplane.db.snapshots import SnapshotRow
 from controlplane.options import Options
 from controlplane.states import State
 from ramet.blame import End
 from ramet.errors import Conflict, InvalidRequest
 from ramet.ids import new_id
 from ramet.network_policy import NetworkPolicy
+from ramet.rollout_wire import RUN_KEY
+from ramet.telemetry.context import caller_key
 from ramet.wire import Resources
 
 # One statement for both, since statements are most of what a placement costs.
@@ -115,8 +118,15 @@ def add_from_template(
         return Added(None)
     # Its pause at the timeout cannot be refused, so this is the moment for that.
     quotas.check_against(db, team_id, limits, [size], storing=int(wanted.options.pause_on_timeout))
+    runs.admit(db, team_id, run := wanted.metadata.get(RUN_KEY), [size])
     row = SandboxRow(
-        parent_id=None,
+        parent_id=template.sandbox_id,
+        root_id=lineage.root_of(db, template.sandbox_id) if template.sandbox_id else sandbox_id,
+        origin="create",
+        source=template.full_name,
+        base_id=template.snapshot_id,
+        key_id=caller_key(),
+        run=run,
         next_snapshot_id=None,
         end_reason=None,
         id=sandbox_id,
@@ -150,13 +160,18 @@ def add_from_template(
     return Added(row)
 
 
-def child_of(parent: SandboxRow, snapshot_id: str, worker_id: str) -> SandboxRow:
+def child_of(parent: SandboxRow, snapshot_id: str, worker_id: str | None) -> SandboxRow:
     return replace(
         parent,
         id=new_id(),
         state=State.STARTING,
         epoch=1,
         parent_id=parent.id,
+        root_id=parent.root_id or parent.id,
+        origin="fork",
+        key_id=caller_key(),
+        end_code=None,
+        expires_at=None,
         snapshot_id=snapshot_id,
         access_token=parent.access_token and _token(),
         traffic_token=parent.traffic_token and _token(),
@@ -167,4 +182,19 @@ def child_of(parent: SandboxRow, snapshot_id: str, worker_id: str) -> SandboxRow
         checkpointed_at=None,
         rewinds=0,
         rewound_to=None,
+    )
+
+
+def paused_child_of(parent: SandboxRow, snapshot: SnapshotRow, origin: str, keep_s: int | None) -> SandboxRow:
+    """It has never run, and costs no host anything."""
+    return replace(
+        child_of(parent, snapshot.id, None),
+        state=State.PAUSED,
+        end_code=End.PAUSED,
+        origin=origin,
+        host_id=snapshot.host_id,
+        network_unconfirmed=False,
+        started_at=now(),
+        ends_at=now(),
+        expires_at=None if keep_s is None else now() + keep_s * SECOND,
     )

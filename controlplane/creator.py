@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 
 from controlplane import creation
 from controlplane.creation import NewSandbox
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.plane import Plane
 from controlplane.scheduler.needs import Need

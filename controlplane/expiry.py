@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from controlplane.db import sandboxes
 from controlplane.db.database import DatabaseUnavailable
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.lifecycle import Lifecycle
 from controlplane.plane import Plane
 from ramet.blame import End

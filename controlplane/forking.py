@@ -1,4 +1,7 @@
-"""A fork: one capture, and children on the parent's host for as long as they fit there."""
+"""A fork: one capture, and children on the parent's host for as long as they fit there.
+
+A paused parent needs no capture: its children start from its pause.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -8,15 +11,19 @@ from sqlalchemy import Connection
 
 from controlplane import pausing
 from controlplane.creation import child_of
-from controlplane.db import quotas, sandboxes, snapshots
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db import quotas, runs, sandboxes, snapshots
+from controlplane.db.database import SECOND, now
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
+from controlplane.options import Options
 from controlplane.plane import Plane
 from controlplane.scheduler.needs import Need
 from controlplane.starting import Launch, Starter, scheduler_of
-from controlplane.states import about
+from controlplane.states import State, about
 from ramet.errors import Busy, RametError, explain
 from ramet.ids import new_id
+from ramet.network_policy import NetworkPolicy
+from ramet.rollout_wire import Forks
 from ramet.telemetry.phases import lap, timed
 from ramet.wire import Capture
 
@@ -24,18 +31,33 @@ CONCURRENT_STARTS = 128
 """A host sets memory aside for each start that is under way, and would refuse most of a thousand at once."""
 
 
+def _admit(db: Connection, children: Sequence[SandboxRow]) -> None:
+    first, sizes = children[0], [row.resources for row in children]
+    quotas.check(db, first.team_id, sizes)
+    runs.admit(db, first.team_id, first.run, sizes)
+
+
 def _add(db: Connection, children: Sequence[SandboxRow]) -> int:
     snapshots.require(db, children[0].snapshot_id)
-    quotas.check(db, children[0].team_id, [row.resources for row in children])
+    _admit(db, children)
     sandboxes.add(db, children)
     return len(children)
 
 
+def _fit_for(child: SandboxRow, wanted: Forks) -> SandboxRow:
+    if wanted.purpose == "fork":
+        return child
+    network = child.network if wanted.keep_network else NetworkPolicy(allow_internet_access=False)
+    return replace(child, origin=wanted.purpose, network=network, options=Options(timeout_s=wanted.timeout_s))
+
+
 class Fork:
-    def __init__(self, plane: Plane, parent: SandboxRow, count: int, timeout_s: int) -> None:
+    def __init__(self, plane: Plane, parent: SandboxRow, wanted: Forks) -> None:
         self._plane, self._starter, self._run = plane, Starter(plane), plane.database.run_unsynced
-        self._parent, self._launch, self._snapshot_id = parent, Launch(timeout_s), new_id("snap-")
-        self._children = [child_of(parent, self._snapshot_id, plane.id) for _ in range(count)]
+        self._parent, self._is_bare = parent, wanted.purpose == "grader"
+        self._launch = Launch(wanted.timeout_s, from_disk=self._is_bare, bare=self._is_bare)
+        self._snapshot_id = (parent.state == State.PAUSED and parent.snapshot_id) or new_id("snap-")
+        self._children = [_fit_for(child_of(parent, self._snapshot_id, plane.id), wanted) for _ in range(wanted.count)]
         self._slots = asyncio.Semaphore(CONCURRENT_STARTS)
         self._snapshot: SnapshotRow | None = None
         """Only in a cluster."""
@@ -48,9 +70,8 @@ class Fork:
             with plane.working_on(self._snapshot_id, *(row.id for row in children)):
                 await self._run(self._begin, pausing.origin(plane.id, plane.fleet, parent))
                 lap("record")
-                with about(parent.id):
-                    request = Capture(epoch=parent.epoch, snapshot_id=self._snapshot_id, purpose="fork")
-                    await plane.fleet.host(parent.host_id).capture(parent.id, request)
+                if parent.state != State.PAUSED:
+                    await self._capture()
                 lap("host")
                 at_home = await self._add_at_home()
                 lap("place")
@@ -62,11 +83,25 @@ class Fork:
         return [result if isinstance(result, SandboxRow) else explain(result) for result in results]
 
     def _begin(self, db: Connection, origin: pausing.Origin) -> None:
-        quotas.check(db, self._parent.team_id, [self._parent.resources] * len(self._children))
-        pausing.add_snapshot(db, self._parent, self._snapshot_id, True, origin)
+        parent = self._parent
+        _admit(db, self._children)
+        if parent.state != State.PAUSED:
+            pausing.add_snapshot(db, parent, self._snapshot_id, not self._is_bare, origin)
+        elif pausing.paused_as(db, parent) is None:
+            raise Busy(f"Sandbox {parent.id} was resumed or killed just as it was to be forked.")
+        elif parent.origin == "group" and parent.expires_at and (keep_s := parent.options.group_keep_s):
+            # It outlasts its children, whose changes are told against it.
+            expires_at = now() + ((self._launch.timeout_s or 0) + keep_s) * SECOND
+            sandboxes.change(db, parent, expires_at=max(parent.expires_at, expires_at))
+
+    async def _capture(self) -> None:
+        parent = self._parent
+        request = Capture(epoch=parent.epoch, snapshot_id=self._snapshot_id, purpose="fork", memory=not self._is_bare)
+        with about(parent.id):
+            await self._plane.fleet.host(parent.host_id).capture(parent.id, request)
 
     def _need(self, snapshot: SnapshotRow) -> Need:
-        return replace(Need.of(self._parent.resources, snapshot), home=self._parent.host_id)
+        return replace(Need.of(self._parent.resources, snapshot, from_disk=self._is_bare), home=self._parent.host_id)
 
     async def _add_at_home(self) -> int:
         plane, children = self._plane, self._children

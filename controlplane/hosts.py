@@ -7,6 +7,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from controlplane.calling import call_app
 from ramet import errors
+from ramet.audit_wire import JournalPage
 from ramet.blame import End
 from ramet.telemetry.context import agent_headers
 from ramet.web import answering_errors
@@ -124,6 +125,14 @@ class Host:
             return Pauses.model_validate_json(await self.call("GET", "/pauses", quick=True)).latest
         except errors.NotFound:  # An agent that keeps no such list.
             return {}
+
+    async def journal(self, after: int, *, fresh: bool) -> JournalPage | None:
+        """The host may then delete what comes before. With `fresh` it first hears its workers out."""
+        try:
+            answer = await self.call("GET", f"/journal?after={after}&fresh={fresh}", quick=True)
+        except errors.NotFound:  # An agent that keeps none.
+            return None
+        return JournalPage.model_validate_json(answer)
 
     async def relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Pass on a request to one of the host's sandboxes. It may raise within the response."""

@@ -13,7 +13,7 @@ from controlplane.creator import Creator
 from controlplane.db import catalogue, sandboxes
 from controlplane.db.catalogue import Tagged
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.forking import Fork
 from controlplane.names import Reference
 from controlplane.plane import Plane
@@ -23,12 +23,14 @@ from ramet.blame import End
 from ramet.errors import Busy, Conflict, HostUnreachable, NotFound, RametError, SandboxGone
 from ramet.ids import new_id
 from ramet.network_policy import NetworkPolicy
+from ramet.rollout_wire import Forks
 from ramet.telemetry.phases import lap, timed
 from ramet.wire import Capture
 
 SETTLE_TIMEOUT_S = 45
 SETTLE_POLL_S = 0.02
 RESUMED_FOR_S = 300
+_IN_TRANSIT_FOR = {End.ROLLED_BACK: "being rolled back"}
 
 
 class Lifecycle:
@@ -44,7 +46,7 @@ class Lifecycle:
             raise not_found(sandbox_id, row.end_reason, row.end)
         return row
 
-    async def _settled(self, team_id: str, sandbox_id: str, *, or_in_transit: bool = False) -> SandboxRow:
+    async def settled(self, team_id: str, sandbox_id: str, *, or_in_transit: bool = False) -> SandboxRow:
         """The sandbox once it is running or paused. The SDK would read a 409 for "busy" as "already paused"."""
         deadline = time.monotonic() + SETTLE_TIMEOUT_S
         while True:
@@ -57,14 +59,14 @@ class Lifecycle:
                     "run twice, it stays so until that host answers or is removed."
                 )
             if time.monotonic() > deadline:
-                doing = "moving to another host" if row.in_transit else row.state
+                doing = _IN_TRANSIT_FOR.get(row.end, "moving to another host") if row.in_transit else row.state
                 raise Busy(f"Sandbox {sandbox_id} is still {doing}.")
             await asyncio.sleep(SETTLE_POLL_S)
 
     async def _running(
         self, team_id: str, sandbox_id: str, refusal: type[RametError], *, or_in_transit: bool = False
     ) -> SandboxRow:
-        row = await self._settled(team_id, sandbox_id, or_in_transit=or_in_transit)
+        row = await self.settled(team_id, sandbox_id, or_in_transit=or_in_transit)
         if row.shown_as == "paused":
             error = refusal(f"Sandbox {sandbox_id} is paused. Connect to it to resume it.")
             error.code, error.blame = row.end.value, row.end.blame
@@ -87,7 +89,7 @@ class Lifecycle:
     ) -> tuple[SandboxRow, bool]:
         """Also says whether the sandbox had to be resumed. A running one's life is only ever extended."""
         while True:
-            row = await self._settled(team_id, sandbox_id)
+            row = await self.settled(team_id, sandbox_id)
             if row.state == State.RUNNING:
                 ends_at = now() + timeout_s * SECOND
                 if extended := (row if row.ends_at >= ends_at else await self._run(sandboxes.extend, row, ends_at)):
@@ -109,7 +111,7 @@ class Lifecycle:
 
     async def resume_for_traffic(self, row: SandboxRow) -> None:
         """For a sandbox with `resume_on_traffic`. Returns once it runs, whoever resumed it."""
-        row = await self._settled(row.team_id, row.id)
+        row = await self.settled(row.team_id, row.id)
         if row.state == State.RUNNING:
             return
         if not await self._run(sandboxes.paused_with_memory, row):
@@ -144,9 +146,10 @@ class Lifecycle:
         end: End = End.PAUSED,
         only_if_overdue: bool = False,
         only_if_idle: bool = False,
+        despite_quota: bool = False,
     ) -> None:
         snapshot_id, running, row = new_id("snap-"), None, None
-        is_asked_for = end == End.PAUSED and not only_if_overdue
+        is_asked_for = end == End.PAUSED and not (only_if_overdue or despite_quota)
         try:
             with self._plane.working_on(sandbox_id, snapshot_id), timed("controlplane", "pause", sandbox_id):
                 while row is None:
@@ -193,9 +196,14 @@ class Lifecycle:
 
     async def fork(self, team_id: str, sandbox_id: str, count: int, timeout_s: int) -> list[SandboxRow | RametError]:
         parent = await self._running(team_id, sandbox_id, Conflict)
+        # E2B's route takes a timeout of 0.
+        return await self.fork_from(parent, Forks.model_construct(count=count, timeout_s=timeout_s))
+
+    async def fork_from(self, parent: SandboxRow, wanted: Forks) -> list[SandboxRow | RametError]:
+        """`parent` is running or paused."""
         self._plane.check_accepting()
         with timed("controlplane", "fork", parent.id):
-            return await Fork(self._plane, parent, count, timeout_s).run()
+            return await Fork(self._plane, parent, wanted).run()
 
     async def snapshot(self, team_id: str, sandbox_id: str, name: str | None, *, memory: bool = True) -> Tagged:
         reference = Reference.for_naming(name, team_id) if name else None
@@ -219,10 +227,10 @@ class Lifecycle:
         finally:
             await self._plane.collect(snapshot_id, *replaced)
 
-    async def kill(self, team_id: str, sandbox_id: str) -> None:
+    async def kill(self, team_id: str, sandbox_id: str, reason: str = "it was killed") -> None:
         row = await self.get(team_id, sandbox_id)
         with timed("controlplane", "kill", row.id):
-            while not await self._run(sandboxes.end, row, "it was killed", End.KILLED):
+            while not await self._run(sandboxes.end, row, reason, End.KILLED):
                 row = await self.get(team_id, sandbox_id)
             lap("record")
             await self._starter.stop(row)

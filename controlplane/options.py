@@ -15,6 +15,8 @@ class Options(BaseModel):
     """How long it is kept once paused. None is for ever."""
     checkpoint_s: int | None = None
     """How often it is captured, so that it can go on elsewhere if its host is lost."""
+    group_keep_s: int | None = None
+    """For a group: how long it is kept after the timeout of its last fork."""
 
     public_traffic: bool = True
     """If not, every port but the sandbox protocol's needs the traffic token."""

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from controlplane.db import catalogue, quotas, sandboxes, snapshots
+from controlplane.db import catalogue, events, quotas, runs, sandboxes, snapshots, transitions
 from controlplane.db.catalogue import Tagged
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.fleet.members import Fleet
 from controlplane.names import Reference
@@ -53,7 +53,11 @@ def finish_snapshot(
     """Also returns the snapshot that had its name before."""
     _check_storable(db, row.team_id, reference)  # Again, as it counts only from here on.
     snapshots.finish(db, snapshot_id, durable=True)
-    return catalogue.tag(db, row.team_id, reference, snapshot_id, row.id)
+    snapshots.set_parent(db, snapshot_id, row.base_id)
+    sandboxes.set_base(db, row.id, snapshot_id)
+    tagged, replaced = catalogue.tag(db, row.team_id, reference, snapshot_id, row.id)
+    events.add(db, row, "snapshot_taken", took=True, snapshot=tagged.full_name, has_memory=tagged.has_memory)
+    return tagged, replaced
 
 
 def begin_pause(
@@ -100,11 +104,13 @@ def stay_paused(db: Connection, row: SandboxRow) -> SandboxRow | None:
     if (current := _unchanged(db, row)) is None:
         return None
     kept = {"checkpoint_id": current.checkpoint_id} if current.is_at_checkpoint else {}  # Its resume tells of that.
-    return sandboxes.change(db, current, end_code=End.PAUSED, **_at_rest(current) | kept)
+    if paused := sandboxes.change(db, current, end_code=End.PAUSED, **_at_rest(current) | kept):
+        transitions.record(db, current, paused)
+    return paused
 
 
 def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
-    return _unchanged(db, row) and sandboxes.change(db, row, ends_at=ends_at)
+    return _unchanged(db, row) and sandboxes.set_end(db, row, ends_at)
 
 
 def paused_as(db: Connection, row: SandboxRow) -> SnapshotRow | None:
@@ -118,6 +124,7 @@ def begin_resume(db: Connection, row: SandboxRow, host_id: str, worker_id: str) 
         return None
     if not row.in_transit:
         quotas.check(db, row.team_id, [row.resources])
+        runs.admit(db, row.team_id, row.run, [row.resources], is_new=False)
     size = {"cpu_count": row.cpu_count, "memory_mb": row.memory_mb}
     return sandboxes.move(db, row, State.RESUMING, host_id=host_id, worker_id=worker_id, **size)
 
@@ -136,7 +143,9 @@ def undo_pause(db: Connection, row: SandboxRow) -> SandboxRow | None:
 def set_retention(db: Connection, row: SandboxRow, retention_s: int | None) -> SandboxRow | None:
     options = row.options.model_copy(update={"retention_s": retention_s}).model_dump()
     expires_at = _expiry(retention_s) if row.shown_as == "paused" else None
-    return sandboxes.change(db, row, options=options, expires_at=expires_at)
+    if changed := sandboxes.change(db, row, options=options, expires_at=expires_at):
+        events.add(db, changed, "retention_set", seconds=retention_s)
+    return changed
 
 
 def check_resizable(db: Connection, row: SandboxRow) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from controlplane.collection import Collector
 from controlplane.db import catalogue, sandboxes
 from controlplane.db.database import Database
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import Fleet, HostState
 from controlplane.moves.rewinds import rewind
 from controlplane.names import Reference

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 from controlplane.db import replicas, sandboxes
 from controlplane.db.database import DatabaseUnavailable
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.plane import Plane
 from controlplane.states import State
 from ramet.errors import Busy, HostUnreachable, RametError, SandboxGone

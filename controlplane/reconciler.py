@@ -14,7 +14,7 @@ import structlog
 from controlplane.base_template import BaseTemplateTracker
 from controlplane.db import sandboxes
 from controlplane.db.database import SECOND, DatabaseUnavailable, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.expiry import CONCURRENT_PAUSES, Expiry
 from controlplane.fleet.catching_up import keep_pauses
 from controlplane.fleet.members import LOCAL

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from controlplane import pausing
 from controlplane.db import sandboxes
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.moves.leases import Leases
 from controlplane.plane import Plane
@@ -39,6 +39,7 @@ class Launch:
     """None keeps its times as they are."""
     envs: dict[str, str] = field(default_factory=dict)
     from_disk: bool = False
+    bare: bool = False
 
 
 def _rehome(row: SandboxRow) -> Callable[[Connection, str], SandboxRow | None]:
@@ -86,6 +87,7 @@ class Starter:
             access_token=row.access_token,
             envs=launch.envs | identity,
             from_disk=launch.from_disk,
+            bare=launch.bare,
             resumes=row.state != State.STARTING,
             network=row.network,
             leased=self._fleet.is_cluster and row.options.checkpoint_s is not None,
@@ -143,11 +145,11 @@ class Starter:
         lap("confirm")
         return running
 
-    async def stop(self, row: SandboxRow) -> None:
+    async def stop(self, row: SandboxRow, end: End = End.KILLED) -> None:
         """The reconciler stops whatever runs against the database's word, so no host that is away is waited for."""
         if not self.is_away(row.host_id):
             with suppress(HostUnreachable):
-                await self._fleet.host(row.host_id).stop(row.id, row.epoch, End.KILLED)
+                await self._fleet.host(row.host_id).stop(row.id, row.epoch, end)
 
     def is_away(self, host_id: str) -> bool:
         return self._fleet.is_cluster and not self._fleet.answers(host_id)

@@ -87,6 +87,7 @@ class HostAgent:
             async with self.storage.snapshots.open(request.snapshot_id) as source:
                 manifest = source
                 boots = request.from_disk if manifest.memory else request.resumes  # A template's boot is ready made.
+                boots = boots or request.bare
                 if manifest.memory is None and not boots:
                     manifest = await self.templates.get(manifest, request.resources)
                 lap("snapshot")
@@ -104,7 +105,9 @@ class HostAgent:
 
     async def _bring_up(self, sandbox_id: str, manifest: Manifest, request: Start, admitted: Lease, boots: bool) -> Run:
         policy = manifest.network if request.network is None else request.network
-        workload = manifest.workload.model_copy(update={"envs": manifest.workload.envs | request.envs})
+        changes: dict[str, object] = {"startup": None} if request.bare else {}
+        changes["envs"] = manifest.workload.envs | request.envs
+        workload = manifest.workload.model_copy(update=changes)
         if boots:
             machine = await self._launcher.boot(manifest, request.resources)
         else:
@@ -115,6 +118,7 @@ class HostAgent:
         try:
             await self._launcher.network.enforce(machine.slot, policy)
             sandbox.network = policy
+            self.runs.watch_network(self._launcher.network, sandbox)
             lap("network")
             async with self._launcher.turns.take():
                 lap("queue")
@@ -233,6 +237,7 @@ class HostAgent:
             facts=facts.model_copy(update={"holds": holds}),
             leaving=self.runs.departure.notice,
             shortage=self._reclaimer.shortage(),
+            journal_end=self.runs.journal.end,
         )
 
     async def close(self) -> None:

@@ -1,6 +1,6 @@
 """The control plane's calls on sandboxes and snapshots."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
 
 from hostagent.agent import HostAgent
 from hostagent.moves import routes as moves
@@ -72,6 +72,12 @@ def routes(agent: HostAgent) -> APIRouter:
     @router.delete("/snapshots/{snapshot_id}", status_code=204)
     async def delete_snapshot(snapshot_id: Identifier) -> None:
         await agent.delete_snapshot(snapshot_id)
+
+    @router.get("/journal")
+    async def journal(after: int, fresh: bool = False) -> Response:
+        if fresh:
+            await agent.runs.crew.hear_out()
+        return Response(agent.runs.journal.read(after), media_type="application/json")
 
     @router.get("/base-template")
     async def base_template() -> BaseTemplate:

@@ -2,15 +2,19 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 import structlog
 
 from hostagent.admission import Admission
+from hostagent.audit.journal import Journal
 from hostagent.consoles import ConsoleLogs
 from hostagent.history import History
 from hostagent.launcher import Launcher
 from hostagent.moves.departure import Departure
 from hostagent.moves.leases import Leases
+from hostagent.network.base import Network
+from hostagent.network.messages import Denial
 from hostagent.records import RunRecord, RunRecords
 from hostagent.sandbox import Sandbox, rewind_to
 from hostagent.storage import Storage
@@ -64,7 +68,8 @@ class Runs:
     ) -> None:
         """With `records`, sandboxes outlive the agent."""
         self._storage, self._consoles, self._records = storage, consoles, records
-        self.crew = crew
+        self.crew, self.journal = crew, Journal(settings.home / "journal", settings.audit_spool_mb << 20)
+        crew.on_entry = self.journal.add
         self.running: dict[str, Run] = {}
         self.ended: dict[str, Ended] = {}
         self.pauses: dict[str, Pause] = {}
@@ -110,11 +115,22 @@ class Runs:
         sandbox.history = self._histories.pop(sandbox.id, sandbox.history)
         sandbox.machine.on_change = lambda: self._changed(run)
         sandbox.on_death = lambda: self._died(run)
+        sandbox.trail.write = partial(self.journal.add, sandbox.id)
         if sandbox.untold_rewind is not None:
             sandbox.log.add("error", SandboxGone(f"Lost, and {rewind_to(sandbox.untold_rewind)}", End.REWOUND).tagged)
         if sandbox.gone:
             self._died(run)
         self.crew.offer(sandbox, run.access_token)
+
+    def watch_network(self, network: Network, sandbox: Sandbox) -> None:
+        """The watch outlasts the run, so it holds on to nothing of it."""
+        add, sandbox_id = self.journal.add, sandbox.id
+
+        def note(denial: Denial) -> None:
+            detail = denial.model_dump(include={"protocol", "destination", "count"})
+            add(sandbox_id, (denial.at, "connection_denied", None, detail))
+
+        network.watch(sandbox.machine.slot, note)
 
     def _changed(self, run: Run) -> None:
         self.write_record(run)
@@ -143,6 +159,7 @@ class Runs:
                 ) from error
             sandbox = Sandbox(record.id, machine, record.origin, record.workload, self.crew.guest_for)
             sandbox.network, sandbox.untold_rewind = record.network, record.untold_rewind
+            self.watch_network(launcher.network, sandbox)
             if record.leased:
                 await self.leases.enforce(sandbox, record.epoch)
             self.hold(Run(sandbox, record.epoch, record.access_token, admission.count(machine.resources)))
@@ -229,3 +246,5 @@ class Runs:
         await asyncio.gather(*map(self._part_with, list(self.running.values())))
         await self._background.close()
         self.leases.close()
+        await self.crew.hear_out()
+        self.journal.close()

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from copy import copy
 from datetime import UTC, datetime
 
+from hostagent.audit.trail import Trail
 from hostagent.density.activity import Activity
 from hostagent.guest import startup
 from hostagent.guest.client import Guest
@@ -16,6 +17,7 @@ from ramet.errors import RametError, SandboxGone, StandingStill
 from ramet.network_policy import NetworkPolicy
 
 MOVING = "it is moving to another host, where its processes go on; connect to them again by pid"
+_BY_END = {End.MOVING: MOVING, End.ROLLED_BACK: "it was rolled back to a snapshot"}
 
 GuestFor = Callable[[str, Callable[[RametError], None]], Guest]
 """Takes a sandbox's id, and what to call when the link is lost for good."""
@@ -52,6 +54,7 @@ class Sandbox:
         self.gone: SandboxGone | None = None
         self.on_death: Callable[[], None] | None = None
         self.history = History()
+        self.trail = Trail()
         self.activity = Activity()
         self.guard: Callable[[], Awaitable[None]] | None = None
         """For one with a lease: holds its present VM to that. A new VM may not run before."""
@@ -94,7 +97,7 @@ class Sandbox:
 
     def disconnect(self, reason: str, end: End) -> None:
         """End every request, with a clause that says why. The first reason stands."""
-        self.gone = self.gone or SandboxGone(MOVING if end == End.MOVING else reason, end)
+        self.gone = self.gone or SandboxGone(_BY_END.get(end, reason), end)
         self.guest.close(self.gone)
 
     def check_running(self) -> None:

@@ -28,6 +28,8 @@ class End(StrEnum):
     """Paused by Ramet, to go on elsewhere."""
     REWOUND = "sandbox_rewound"
     """Its run was lost, and it goes on from its last checkpoint."""
+    ROLLED_BACK = "sandbox_rolled_back"
+    """Its owner has given up its run, and it goes on from a snapshot."""
     EXPIRED = "sandbox_expired"
     OVER_QUOTA = "sandbox_over_quota"
     NOT_STARTED = "sandbox_not_started"
@@ -43,12 +45,12 @@ class End(StrEnum):
 
     @property
     def blame(self) -> Blame:
-        if self in IN_TRANSIT or self in (End.SET_ASIDE, End.NOT_STARTED, End.VM_LOST, End.HOST_LOST):
+        if self in (End.MOVING, End.REWOUND, End.SET_ASIDE, End.NOT_STARTED, End.VM_LOST, End.HOST_LOST):
             return Blame.PLATFORM
         return Blame.UNKNOWN if self in (End.GUEST_STOPPED, End.UNKNOWN) else Blame.WORKLOAD
 
 
-IN_TRANSIT = (End.MOVING, End.REWOUND)
+IN_TRANSIT = (End.MOVING, End.REWOUND, End.ROLLED_BACK)
 """A sandbox that is paused for one of these is running as far as its owner goes, and Ramet resumes it unasked."""
 
 _TAG = rf" \[({'|'.join(Blame)}):([a-z_]+)\]"

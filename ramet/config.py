@@ -8,6 +8,7 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from ramet.errors import SetupError
+from ramet.settings.audit import AuditSettings
 from ramet.settings.builds import BuildSettings
 from ramet.settings.catalogue import CatalogueSettings
 from ramet.settings.cluster import ClusterSettings
@@ -27,12 +28,13 @@ from ramet.settings.words import Words
 PREFIX = "RAMET_"
 
 
-def _user_directory(variable: str, default: str) -> Path:
+def user_directory(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or Path.home() / default) / "ramet"
 
 
 class Settings(
     BaseSettings,
+    AuditSettings,
     BuildSettings,
     CatalogueSettings,
     GatewaySettings,
@@ -50,8 +52,9 @@ class Settings(
 ):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
-    home: Path = Field(default_factory=lambda: _user_directory("XDG_DATA_HOME", ".local/share"))
-    cache: Path = Field(default_factory=lambda: _user_directory("XDG_CACHE_HOME", ".cache"))
+    home: Path = Field(default_factory=lambda: user_directory("XDG_DATA_HOME", ".local/share"))
+    cache: Path = Field(default_factory=lambda: user_directory("XDG_CACHE_HOME", ".cache"))
+    config: Path | None = None
     bind: str = "127.0.0.1"
     port: int = Field(default=4747, ge=0, le=65535)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -88,7 +91,7 @@ class Settings(
     layer_cache_mb: int = Field(default=16384, ge=0)
     max_chain_depth: int = Field(default=16, ge=3, le=64)
 
-    @field_validator("home", "cache", "images")
+    @field_validator("home", "cache", "config", "images")
     @classmethod
     def _absolute(cls, path: Path | None) -> Path | None:
         return path and path.expanduser().absolute()

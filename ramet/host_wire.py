@@ -22,6 +22,11 @@ class HostView(Message):
     promisable_mb: int | None
     host_class: str | None
     release: str | None = None
+    memory_mb: int | None = None
+    spare_mb: int | None = None
+    """What is really free, beyond its reserve."""
+    cpu_count: int | None = None
+    idle_cpus: float | None = None
 
 
 class Cordon(BaseModel):

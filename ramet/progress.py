@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.text import Text
+
+from ramet.plain_text import visible
 
 console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
@@ -29,3 +31,15 @@ def step(title: str) -> Iterator[Callable[[str], None]]:
 
         yield show
     console.print(f"{title}: done in {time.monotonic() - began:.1f} s")
+
+
+@contextmanager
+def waiting(title: str) -> Iterator[None]:
+    """For work that is mostly quick. Only a terminal sees it, and only while it lasts."""
+    with console.status(Text(visible(title))) if console.is_terminal else nullcontext():
+        yield
+
+
+def complain(error: Exception) -> None:
+    """A message may quote a path or a name that a sandbox chose."""
+    console.print("Error: " + "\n".join(map(visible, str(error).split("\n"))))

@@ -17,6 +17,8 @@ from ramet.wire import AGENT_PREFIX, SANDBOX_ID_HEADER
 TUNNEL_PREFIX = f"{AGENT_PREFIX}/tunnels/"
 PING_PATH = f"{AGENT_PREFIX}/ping"
 PROTOCOL_PORT = 49983
+RAW_PORT_PREFIX = "/ramet/v1/ports/"
+"""A client's way to any TCP port, at the sandbox protocol's address. docs/gateway.md describes it."""
 ABSENT_HEADER = "ramet-absent"
 """On the agent's answer for a sandbox that it does not run. It has then read nothing of the request's body."""
 WORKERS_HEADER = "ramet-workers"

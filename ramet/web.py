@@ -68,7 +68,12 @@ class _Guard:
         self._refusal = f"The request body is over {max_body_bytes} bytes{f' ({setting})' if setting else ''}."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
+        received, has_begun = 0, False
+
+        async def send_on(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
 
         async def bounded_receive() -> Message:
             nonlocal received
@@ -79,14 +84,15 @@ class _Guard:
             return message
 
         try:
-            await self._app(scope, bounded_receive, send)
+            await self._app(scope, bounded_receive, send_on)
         except ClientDisconnect:
             pass
         except Exception as raised:
             error = explain(raised)
             if error.status == 500:
                 log_failure("request", raised, path=scope.get("path"))
-            await error_response(error)(scope, receive, send)
+            if not has_begun:  # One that is left unfinished cuts the client's connection.
+                await error_response(error)(scope, receive, send)
 
 
 def new_app(title: str, max_body_bytes: int, setting: str = "") -> FastAPI:

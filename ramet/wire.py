@@ -50,6 +50,8 @@ class Start(Message):
     """It may be restarted elsewhere from a checkpoint, so it runs only while the host's lease lasts."""
     rewound_to: int | None = None
     """When the checkpoint was taken, if this start takes the sandbox back to one."""
+    bare: bool = False
+    """Boot the snapshot's disk, and run nothing that is on it: not even its template's start command."""
 
 
 class SetNetwork(Message):
@@ -152,6 +154,8 @@ class Report(Message):
     """Why the host is about to vanish, if it is."""
     shortage: Shortage | None = None
     """While the host is short of memory."""
+    journal_end: int = 0
+    """The position after the last that it has noted for the audit trail."""
 
 
 class LogLine(Message):

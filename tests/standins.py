@@ -17,7 +17,7 @@ from controlplane.api.app import create_app
 from controlplane.assembly import open_plane
 from controlplane.db import catalogue, sandboxes
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.states import State
 from hostagent import api as agent_api
 from hostagent.membership import Membership

@@ -14,7 +14,7 @@ from controlplane.plane import Plane
 from ramet.errors import InvalidRequest
 from ramet.join_wire import CLUSTER_PREFIX
 from ramet.telemetry.requests import Observed
-from ramet.traffic_wire import PROTOCOL_PORT
+from ramet.traffic_wire import PROTOCOL_PORT, RAW_PORT_PREFIX
 
 PREFLIGHT_KEPT_S = 7200
 
@@ -42,6 +42,8 @@ def create_app(plane: Plane, domain: str) -> ASGIApp:
             door = plane.fleet.door if scope["path"].startswith(CLUSTER_PREFIX) else None
             return await (door or api)(scope, receive, send)
         try:
+            if address and scope["path"].startswith(RAW_PORT_PREFIX):
+                return await ports.serve_raw(address.sandbox_id, scope, receive, send)
             await protocol.serve(address.sandbox_id if address else None, scope, receive, send)
         except Exception as error:
             await refusal(error, address)(scope, receive, send)

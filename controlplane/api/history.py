@@ -10,7 +10,7 @@ from controlplane.api.common import Authenticate, Limit
 from controlplane.api.views import Json, timestamp
 from controlplane.db import sandboxes
 from controlplane.db.database import SECOND
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.lifecycle import Lifecycle
 from controlplane.plane import Plane
 from ramet.errors import HostUnreachable, InvalidRequest, NotFound

@@ -15,6 +15,8 @@ from ramet.host_wire import HOSTS_PATH, Cordon, HostView, Losses
 
 log = structlog.get_logger()
 
+_FACTS = {"release", "memory_mb", "spare_mb", "cpu_count", "idle_cpus"}
+
 
 def _view(row: HostRow, member: Member, sandboxes: int, booked_mb: int) -> HostView:
     return HostView(
@@ -31,7 +33,7 @@ def _view(row: HostRow, member: Member, sandboxes: int, booked_mb: int) -> HostV
         booked_mb=booked_mb,
         promisable_mb=member.facts.promisable_mb if member.facts else None,
         host_class=member.facts.host_class if member.facts else None,
-        release=member.facts.release if member.facts else None,
+        **(member.facts.model_dump(include=_FACTS) if member.facts else {}),
     )
 
 

@@ -12,6 +12,7 @@ from controlplane.creation import NewSandbox
 from controlplane.options import Options
 from ramet.errors import InvalidRequest
 from ramet.network_policy import MAX_ENTRIES, NetworkPolicy
+from ramet.rollout_wire import NAME_PATTERN, NAME_RULE, RUN_KEY
 from ramet.traffic_wire import PROTOCOL_PORT
 from ramet.wire import Envs
 
@@ -117,6 +118,8 @@ class Create(Body):
             raise ValueError(f'the metadata {BOOT_KEY} can only be "disk"')
         if not re.fullmatch(r"[0-9]{1,12}", self.metadata.get(DISK_KEY, "0")):
             raise ValueError(f"the metadata {DISK_KEY} must be a whole number of MiB")
+        if not re.fullmatch(NAME_PATTERN, self.metadata.get(RUN_KEY, "any")):
+            raise ValueError(f"the metadata {RUN_KEY} must be {NAME_RULE}")
         every = self.metadata.get(CHECKPOINT_KEY, "1")
         if not (re.fullmatch(r"[0-9]{1,12}", every) and 1 <= int(every) <= MAX_CHECKPOINT_S):
             raise ValueError(f"the metadata {CHECKPOINT_KEY} must be whole seconds, from 1 to {MAX_CHECKPOINT_S}")

@@ -4,7 +4,7 @@ from fastapi import Depends, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from controlplane.api import history, hosts, routes, sharing, teams, templates
+from controlplane.api import audit, dashboard, history, hosts, rollouts, routes, runs, sharing, teams, templates
 from controlplane.auth import Keys, check_admin
 from controlplane.limits import RequestRate
 from controlplane.moves import api as moves
@@ -30,6 +30,8 @@ def create_api(plane: Plane, domain: str) -> ASGIApp:
     api.include_router(history.routes(plane, authenticate))  # First, or /sandboxes/metrics would name a sandbox.
     api.include_router(routes.routes(plane, catalogue, authenticate, domain))
     api.include_router(templates.routes(plane, catalogue, authenticate))
+    for group in (rollouts, runs, audit, dashboard):
+        api.include_router(group.routes(plane, authenticate))
     api.include_router(hosts.routes(plane), dependencies=[Depends(admin)])
     api.include_router(teams.routes(plane, keys), dependencies=[Depends(admin)])
     api.include_router(sharing.admin_routes(catalogue.collection), dependencies=[Depends(admin)])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timedelta
 from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
@@ -15,6 +14,7 @@ from controlplane import limits
 from controlplane.api import requests, views
 from controlplane.api.common import Authenticate, Limit, NextToken, paged
 from controlplane.db import catalogue, sandboxes, snapshots
+from controlplane.db.database import microseconds_of
 from controlplane.db.pages import Paging
 from controlplane.lifecycle import Lifecycle
 from controlplane.names import Reference
@@ -121,7 +121,7 @@ def routes(plane: Plane, templates: Templates, authenticate: Authenticate, domai
                 template = (await plane.database.read(catalogue.resolve, team, template)).template_id
             except NotFound:  # Sandboxes outlive their template, and still have its name.
                 template = reference.name if (reference := Reference.parse(template)) else template
-        after = (started_after - views.UNIX_EPOCH) // timedelta(microseconds=1) if started_after else None
+        after = microseconds_of(started_after) if started_after else None
         wanted = sandboxes.Filter(state.split(","), _metadata_filter(metadata), template, after)
         page = await plane.database.read(sandboxes.page, team, wanted, Paging(limit, token, order == "desc"))
         return paged(page, views.listed)

@@ -1,20 +1,19 @@
 """Response bodies. The SDK needs required fields even when null, and optional ones left out rather than null."""
 
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from controlplane.db.catalogue import Tagged
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.database import moment
+from controlplane.db.sandbox_row import SandboxRow
 
 Json = dict[str, Any]
 
 # The SDK gates its calls on this.
 ENVD_VERSION = "0.6.4"
-UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def timestamp(microseconds: int) -> str:
-    return f"{UNIX_EPOCH + timedelta(microseconds=microseconds):%Y-%m-%dT%H:%M:%S.%fZ}"
+    return f"{moment(microseconds):%Y-%m-%dT%H:%M:%S.%fZ}"
 
 
 def _identity(row: SandboxRow) -> Json:

@@ -203,6 +203,14 @@ def page(
     return Page([load(row) for row in found.items], found.next_token)
 
 
+def page_of_team(db: Connection, team_id: str, paging: Paging) -> Page[tuple[BuildRow, str | None]]:
+    """Each with its template's name."""
+    found = fetch_page(db, select(builds).where(builds.c.team_id == team_id), builds.c.created_at, builds.c.id, paging)
+    named = select(templates.c.id, templates.c.name).where(templates.c.id.in_({row.template_id for row in found.items}))
+    names = {row.id: row.name for row in db.execute(named)}
+    return Page([(load(row), names.get(row.template_id)) for row in found.items], found.next_token)
+
+
 def held(db: Connection, worker_id: str) -> dict[str, str]:
     """The jobs that hosts may have and that no other living control plane follows, each with its build."""
     return dict(db.execute(_HELD, {"worker_id": worker_id}).all())

@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
@@ -21,6 +23,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 SECOND = 1_000_000
+UNIX_EPOCH = datetime.fromtimestamp(0, UTC)
 BALLAST_BYTES = 8 << 20
 
 
@@ -39,6 +42,20 @@ class CommitUnknown(DatabaseUnavailable):
 
 def now() -> int:
     return time.time_ns() // 1000
+
+
+def moment(microseconds: int) -> datetime:
+    return UNIX_EPOCH + timedelta(microseconds=microseconds)
+
+
+def microseconds_of(when: datetime) -> int:
+    return (when - UNIX_EPOCH) // timedelta(microseconds=1)
+
+
+def _for_the_caller(work: Callable[[Connection], T]) -> Callable[[Connection], T]:
+    """The audit trail is written on the database's threads, and needs to know which request that is for."""
+    context = copy_context()
+    return lambda db: context.copy().run(work, db)  # A copy, as an attempt that was given up may still be running.
 
 
 class Database(ABC):
@@ -63,13 +80,13 @@ class Database(ABC):
 
     async def run(self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call `work` in a transaction that survives a power cut once this returns."""
-        return await self.transact(lambda db: work(db, *args, **kwargs), synced=True)
+        return await self.transact(_for_the_caller(lambda db: work(db, *args, **kwargs)), synced=True)
 
     async def run_unsynced(
         self, work: Callable[Concatenate[Connection, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """For what a power cut would undo anyway, or clean-up would redo. It survives a crash of this process."""
-        return await self.transact(lambda db: work(db, *args, **kwargs), synced=False)
+        return await self.transact(_for_the_caller(lambda db: work(db, *args, **kwargs)), synced=False)
 
     @abstractmethod
     async def transact(self, work: Callable[[Connection], T], *, synced: bool) -> T:

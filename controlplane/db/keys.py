@@ -15,17 +15,17 @@ from ramet.team_wire import IssuedKey, Key
 
 _FROM_A_FILE = "file-"
 _SHOWN = select(*api_keys.c["id", "team_id", "name", "created_at", "expires_at"])
-_BY_HASH = select(api_keys.c.team_id, api_keys.c.expires_at).where(api_keys.c.hash == bindparam("hash"))
+_BY_HASH = select(*api_keys.c["team_id", "expires_at", "id"]).where(api_keys.c.hash == bindparam("hash"))
 
 
 def hash_of(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
-def find(db: Connection, hashed: str) -> tuple[str, int | None] | None:
-    """Its team, and when it expires."""
+def find(db: Connection, hashed: str) -> tuple[str, int | None, str | None] | None:
+    """Its team, when it expires, and its id."""
     row = db.execute(_BY_HASH, {"hash": hashed}).first()
-    return (row.team_id, row.expires_at) if row else None
+    return (row.team_id, row.expires_at, row.id) if row else None
 
 
 def _add(db: Connection, team_id: str, key: str, key_id: str, name: str) -> Key:

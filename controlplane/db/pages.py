@@ -28,7 +28,7 @@ class Page(Generic[T]):
 
 def _decode(token: str) -> tuple[int, str]:
     try:
-        found = re.fullmatch(r"(\d{1,18}) ([a-z0-9-]+)", base64.urlsafe_b64decode(token).decode("ascii"))
+        found = re.fullmatch(r"(\d{1,18}) ([A-Za-z0-9._-]+)", base64.urlsafe_b64decode(token).decode("ascii"))
     except ValueError:
         found = None
     if found is None:

@@ -19,8 +19,11 @@ OF_TEAM = select(*teams.c[tuple(Quotas.model_fields)]).where(teams.c.id == bindp
 _OWN = sandboxes.c.team_id == bindparam("team_id")
 _TOTALS = select(func.count(), func.sum(sandboxes.c.memory_mb), func.sum(sandboxes.c.cpu_count)).where(_OWN)
 # One that Ramet is moving keeps its place, since nothing may refuse its resume.
-_RUNNING = _TOTALS.where(sandboxes.c.state.in_(sorted(UNDER_WAY | {State.RUNNING}))).union_all(
-    _TOTALS.where(sandboxes.c.state == State.PAUSED, sandboxes.c.end_code.in_(IN_TRANSIT))
+_RUNNING, _RUNNING_IN_RUN = (
+    totals.where(sandboxes.c.state.in_(sorted(UNDER_WAY | {State.RUNNING}))).union_all(
+        totals.where(sandboxes.c.state == State.PAUSED, sandboxes.c.end_code.in_(IN_TRANSIT))
+    )
+    for totals in (_TOTALS, _TOTALS.where(sandboxes.c.run == bindparam("run")))
 )
 # A resume that fails leaves the sandbox paused, so it keeps its place until it runs.
 _PAUSED = select(func.count()).where(_OWN, sandboxes.c.state.in_((State.PAUSING, State.PAUSED, State.RESUMING)))
@@ -39,8 +42,8 @@ def of_team(db: Connection, team_id: str) -> Quotas | None:
     return Quotas(**row._asdict()) if row else None
 
 
-def _running(db: Connection, team_id: str) -> tuple[int, int, int]:
-    rows = db.execute(_RUNNING, {"team_id": team_id}).all()
+def _running(db: Connection, team_id: str, run: str | None = None) -> tuple[int, int, int]:
+    rows = db.execute(_RUNNING_IN_RUN if run else _RUNNING, {"team_id": team_id, "run": run}).all()
     count, memory_mb, cpu_count = (sum(filter(None, column)) for column in zip(*rows, strict=True))
     return count, memory_mb, cpu_count
 
@@ -54,9 +57,9 @@ def usage(db: Connection, team_id: str) -> Usage:
     return Usage(sandboxes=count, memory_mb=memory_mb, cpu_count=cpu_count, snapshots=_stored(db, team_id))
 
 
-def _within(most: int | None, used: int, more: int, what: str, cure: str) -> None:
+def _within(most: int | None, used: int, more: int, what: str, cure: str, whose: str = "team") -> None:
     if most is not None and used + more > most:
-        raise QuotaExceeded(f"The team's quota is {most} {what}, and this would make {used + more}. {cure} first.")
+        raise QuotaExceeded(f"The {whose}'s quota is {most} {what}, and this would make {used + more}. {cure} first.")
 
 
 def check(db: Connection, team_id: str, starting: Collection[Resources] = (), storing: int = 0) -> None:
@@ -73,10 +76,17 @@ def check_against(
 ) -> None:
     """Like `check`, for a transaction that has read `OF_TEAM` already."""
     *most, most_stored = limits
+    check_run(db, team_id, None, most, starting)
+    if storing and most_stored is not None:
+        _within(most_stored, _stored(db, team_id), storing, "snapshots and paused sandboxes", "Delete some")
+
+
+def check_run(
+    db: Connection, team_id: str, run: str | None, most: Sequence[int | None], starting: Collection[Resources]
+) -> None:
+    """The limits on what runs at once: in one run, or with None in the whole team."""
     if starting and any(limit is not None for limit in most):
         more = (len(starting), sum(size.memory_mb for size in starting), sum(size.cpu_count for size in starting))
         names = ("running sandboxes", "MiB of memory in running sandboxes", "CPUs in running sandboxes")
-        for limit, used, added, what in zip(most, _running(db, team_id), more, names, strict=True):
-            _within(limit, used, added, what, "Kill or pause some")
-    if storing and most_stored is not None:
-        _within(most_stored, _stored(db, team_id), storing, "snapshots and paused sandboxes", "Delete some")
+        for limit, used, added, what in zip(most, _running(db, team_id, run), more, names, strict=True):
+            _within(limit, used, added, what, "Kill or pause some", "run" if run else "team")

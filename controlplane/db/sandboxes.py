@@ -20,14 +20,15 @@ from sqlalchemy import (
     update,
 )
 
-from controlplane.db.database import now
+from controlplane.db import events, transitions
+from controlplane.db.database import moment, now
 from controlplane.db.pages import Page, Paging, fetch_page
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.schema import sandbox_labels, sandboxes, snapshots
 from controlplane.options import Options
 from controlplane.states import NEXT, SHOWN_AS, UNDER_WAY, State
 from ramet.blame import IN_TRANSIT, End
 from ramet.network_policy import NetworkPolicy
-from ramet.wire import Resources
 
 # Building a statement takes CPU time, so those of every create and every poll are built once.
 _INSERT = insert(sandboxes)
@@ -44,72 +45,6 @@ _SET_IF_SAME = (
     .where(*(sandboxes.c[name] == bindparam(f"seen_{name}") for name in _COMPARED))
     .returning(sandboxes)
 )
-
-
-@dataclass(frozen=True)
-class SandboxRow:
-    id: str
-    team_id: str
-    host_id: str
-    state: State
-    epoch: int
-    """Counts attempts to run it, and so fences whatever is left of an earlier one."""
-    template_id: str
-    template_name: str | None
-    parent_id: str | None
-    snapshot_id: str | None
-    """While starting, what it starts from. After that, its last pause."""
-    next_snapshot_id: str | None
-    """The snapshot that a pause is making."""
-    cpu_count: int
-    memory_mb: int
-    disk_mb: int
-    access_token: str
-    metadata: dict[str, str]
-    started_at: int
-    ends_at: int
-    end_reason: str | None
-    network: NetworkPolicy = field(default_factory=NetworkPolicy)
-    network_unconfirmed: bool = False
-    """The host may be enforcing another policy."""
-    options: Options = field(default_factory=Options)
-    traffic_token: str | None = None
-    """Only for a sandbox whose ports are not public."""
-    end_code: str | None = None
-    """Why it is paused or has ended: one of `End`."""
-    expires_at: int | None = None
-    """When a paused sandbox is deleted."""
-    idempotency_key: str | None = None
-    request_digest: str | None = None
-    worker_id: str | None = None
-    """The control plane that is starting, pausing or resuming it."""
-    checkpoint_id: str | None = None
-    checkpointed_at: int | None = None
-    rewinds: int = 0
-    rewound_to: int | None = None
-    """When the checkpoint that it last went back to was taken."""
-
-    @property
-    def end(self) -> End:
-        return End(self.end_code or End.UNKNOWN)
-
-    @property
-    def in_transit(self) -> bool:
-        """Ramet has paused it, or is doing so, and will resume it unasked. For its owner it runs."""
-        return self.end_code in IN_TRANSIT and self.state != State.ENDED
-
-    @property
-    def is_at_checkpoint(self) -> bool:
-        """For one that is paused or resuming: it was taken back, and has not run since."""
-        return self.checkpoint_id is not None and self.checkpoint_id == self.snapshot_id
-
-    @property
-    def shown_as(self) -> str:
-        return "running" if self.in_transit else SHOWN_AS[self.state]
-
-    @property
-    def resources(self) -> Resources:
-        return Resources(cpu_count=self.cpu_count, memory_mb=self.memory_mb, disk_mb=self.disk_mb)
 
 
 @dataclass(frozen=True)
@@ -172,7 +107,10 @@ def move(db: Connection, row: SandboxRow, to: State, /, **values: object) -> San
     if to not in NEXT[row.state]:
         raise AssertionError(f"A sandbox cannot go from {row.state} to {to}.")
     settled = {} if to in UNDER_WAY else {"worker_id": None}
-    return _compare_and_set(db, row, {"state": to, "epoch": row.epoch + (to == State.RESUMING), **settled, **values})
+    moved = _compare_and_set(db, row, {"state": to, "epoch": row.epoch + (to == State.RESUMING), **settled, **values})
+    if moved and to not in UNDER_WAY:
+        transitions.record(db, row, moved)
+    return moved
 
 
 def end(db: Connection, row: SandboxRow, reason: str, code: End) -> SandboxRow | None:
@@ -185,15 +123,42 @@ def change(db: Connection, row: SandboxRow, /, **values: object) -> SandboxRow |
     return _compare_and_set(db, row, values)
 
 
+def set_down(db: Connection, row: SandboxRow, /, **values: object) -> SandboxRow | None:
+    """Have it paused with no capture, as another snapshot than its own. It may be paused already."""
+    if row.state != State.PAUSED:
+        return move(db, row, State.PAUSED, **values)
+    if changed := change(db, row, **values):
+        transitions.record(db, row, changed)
+    return changed
+
+
+def add_paused(db: Connection, row: SandboxRow) -> None:
+    """One that has never run."""
+    add(db, [row])
+    transitions.begin(db, row)
+
+
+def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
+    if changed := change(db, row, ends_at=ends_at):
+        events.add(db, changed, "timeout_set", ends_at=moment(ends_at).isoformat())
+    return changed
+
+
+def set_base(db: Connection, sandbox_id: str, snapshot_id: str) -> None:
+    db.execute(update(sandboxes).where(sandboxes.c.id == sandbox_id).values(base_id=snapshot_id))
+
+
 def extend(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
     current = get(db, row.id)
-    return change(db, row, ends_at=max(current.ends_at, ends_at)) if current else None
+    return set_end(db, row, max(current.ends_at, ends_at)) if current else None
 
 
 def propose_network(db: Connection, row: SandboxRow, policy: NetworkPolicy) -> NetworkPolicy | None:
     """Returns the policy that it replaces, or None if the sandbox has left the state in which `row` saw it."""
     before = get(db, row.id)
     changed = _compare_and_set(db, row, {"network": policy.model_dump(), "network_unconfirmed": True})
+    if changed:
+        events.add(db, changed, "network_set", **policy.model_dump(mode="json"))
     return before.network if before and changed else None
 
 
@@ -207,6 +172,7 @@ def withdraw_network(db: Connection, sandbox_id: str, refused: NetworkPolicy, pr
     """It stays unconfirmed, since a resume may have taken the refused policy meanwhile."""
     if (row := get(db, sandbox_id)) and row.network == refused:
         _compare_and_set(db, row, {"network": previous.model_dump(), "network_unconfirmed": True})
+        events.add(db, row, "network_set", **previous.model_dump(mode="json"))
 
 
 def with_unconfirmed_network(db: Connection) -> list[SandboxRow]:
@@ -215,6 +181,10 @@ def with_unconfirmed_network(db: Connection) -> list[SandboxRow]:
 
 def in_states(db: Connection, states: Collection[State]) -> list[SandboxRow]:
     return _fetch(db, _IN_STATES, states=list(states))
+
+
+def of_run(db: Connection, team_id: str, run: str, states: Collection[State]) -> list[SandboxRow]:
+    return _fetch(db, _IN_STATES.where(sandboxes.c.team_id == team_id, sandboxes.c.run == run), states=list(states))
 
 
 def end_overdue(db: Connection) -> tuple[list[SandboxRow], list[SandboxRow]]:

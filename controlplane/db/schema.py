@@ -5,6 +5,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Float,
     ForeignKey,
     Index,
     Integer,
@@ -21,6 +22,7 @@ metadata = MetaData()
 SYSTEM_TEAM = "system"
 """Owns the templates that every team may use."""
 _BUILT, _UNCONFIRMED = column("build_count") > 0, column("network_unconfirmed").is_(true())
+_IN_A_RUN = column("run").is_not(None)
 
 
 def _team() -> Column[str]:
@@ -90,6 +92,7 @@ snapshots = Table(
     *(Column(name, Text) for name in ("host_class", "disk_format", "base_layer")),
     Column("worker_id", Text, index=True),
     Column("doomed", Boolean, nullable=False, server_default=false()),
+    Column("parent_id", Text),
     Index("snapshots_by_host", "host_id", "durable"),
 )
 
@@ -148,6 +151,7 @@ builds = Table(
     *(Column(name, BigInteger, nullable=False) for name in ("created_at", "updated_at")),
     *(Column(name, Text) for name in ("host_id", "worker_id")),
     Index("builds_by_template", "template_id", "created_at", "id"),
+    Index("builds_by_age", "team_id", "created_at", "id"),
     Index("builds_by_turn", "state", "lane", "created_at", "team_id"),
 )
 
@@ -200,6 +204,8 @@ sandboxes = Table(
     Column("checkpoint_id", Text, index=True),
     *(Column(name, BigInteger) for name in ("checkpointed_at", "rewound_to")),
     Column("rewinds", Integer, nullable=False, server_default="0"),
+    *(Column(name, Text) for name in ("root_id", "origin", "source", "base_id", "key_id", "run")),
+    Index("sandboxes_by_run", "team_id", "run", "state", postgresql_where=_IN_A_RUN, sqlite_where=_IN_A_RUN),
     Index("sandboxes_unconfirmed", "state", postgresql_where=_UNCONFIRMED, sqlite_where=_UNCONFIRMED),
     Index("sandboxes_by_end_code", "end_code", "state"),
     Index("sandboxes_by_host", "host_id", "state"),
@@ -218,4 +224,83 @@ sandbox_labels = Table(
     Column("key", Text, primary_key=True),
     _team(),
     Column("value", Text, nullable=False),
+)
+
+# The audit trail. It has no foreign key, since it outlives what it tells of.
+events = Table(
+    "events",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("at", BigInteger, nullable=False, index=True),
+    *(Column(name, Text, nullable=False) for name in ("kind", "team_id")),
+    *(Column(name, Text) for name in ("key_id", "run", "sandbox_id", "parent_id", "root_id", "host_id")),
+    Column("duration_ms", Float),
+    Column("detail", JSON, nullable=False),
+    Index("events_by_team", "team_id", "id"),
+    Index("events_by_kind", "team_id", "kind", "id"),
+    Index("events_by_sandbox", "team_id", "sandbox_id", "id"),
+    Index("events_by_root", "team_id", "root_id", "id"),
+    Index("events_by_run", "team_id", "run", "id", postgresql_where=_IN_A_RUN, sqlite_where=_IN_A_RUN),
+    sqlite_autoincrement=True,  # Or an id would be given out again once the table had been empty.
+)
+
+# How far each host's journal has been copied into `events`.
+journals = Table(
+    "journals", metadata, Column("host_id", Text, primary_key=True), Column("position", BigInteger, nullable=False)
+)
+
+_TOTALS = ("seconds", "cpu_seconds", "memory_mb_seconds")
+
+lineage = Table(
+    "lineage",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("team_id", "root_id", "origin", "state", "host_id")),
+    *(Column(name, Text) for name in ("parent_id", "source", "key_id", "run", "end_code")),
+    *(Column(name, Integer, nullable=False) for name in ("cpu_count", "memory_mb")),
+    Column("created_at", BigInteger, nullable=False),
+    Column("ended_at", BigInteger, index=True),
+    Column("running_since", BigInteger),
+    *(Column(name, Float, nullable=False) for name in _TOTALS),
+    Column("reward", Float),
+    Column("labels", JSON, nullable=False),
+    Index("lineage_by_state", "team_id", "state", "created_at", "sandbox_id"),
+    Index("lineage_by_parent", "team_id", "parent_id", "created_at", "sandbox_id"),
+    Index(
+        "lineage_by_run",
+        "team_id",
+        "run",
+        "created_at",
+        "sandbox_id",
+        postgresql_where=_IN_A_RUN,
+        sqlite_where=_IN_A_RUN,
+    ),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("team_id", Text, ForeignKey("teams.id"), primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("created_at", BigInteger, nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("state", "on_expiry")),
+    Column("closing", Text, index=True),
+    *(Column(name, BigInteger) for name in ("max_sandboxes", "max_memory_mb", "max_cpu_count", "lease_s")),
+    Column("lease_ends_at", BigInteger, index=True),
+    # The totals of those of its sandboxes that `lineage` has forgotten.
+    *(Column(name, BigInteger, nullable=False, server_default="0") for name in ("sandboxes", "rewards")),
+    *(Column(name, Float, nullable=False, server_default="0") for name in (*_TOTALS, "reward_sum")),
+    Index("runs_by_age", "team_id", "created_at", "name"),
+)
+
+# Its snapshots are the tags of one nameless template.
+run_checkpoints = Table(
+    "run_checkpoints",
+    metadata,
+    Column("team_id", Text, ForeignKey("teams.id"), primary_key=True),
+    *(Column(name, Text, primary_key=True) for name in ("run", "name")),
+    Column("template_id", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("count", Integer),
+    Column("members", JSON, nullable=False),
 )

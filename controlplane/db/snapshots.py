@@ -1,5 +1,6 @@
 """Queries on where a snapshot is, and where it can run. Each runs inside its caller's transaction."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 
 from sqlalchemy import Connection, bindparam, select, update
@@ -46,6 +47,15 @@ def finish(db: Connection, snapshot_id: str | None, *, durable: bool = False) ->
     """No control plane is making it any more."""
     values = {"worker_id": None, "durable": True} if durable else {"worker_id": None}
     db.execute(update(snapshots).where(snapshots.c.id == snapshot_id).values(values))
+
+
+def set_parent(db: Connection, snapshot_id: str, parent_id: str | None) -> None:
+    db.execute(update(snapshots).where(snapshots.c.id == snapshot_id).values(parent_id=parent_id))
+
+
+def parents(db: Connection, snapshot_ids: Collection[str]) -> dict[str, str | None]:
+    query = select(snapshots.c.id, snapshots.c.parent_id).where(snapshots.c.id.in_(snapshot_ids))
+    return {row.id: row.parent_id for row in db.execute(query)}
 
 
 def record_status(db: Connection, snapshot_id: str, status: SnapshotStatus) -> SnapshotRow | None:

@@ -8,9 +8,9 @@ That may undo an end which the old record led to, but never a kill.
 import structlog
 from sqlalchemy import Connection, select, update
 
-from controlplane.db import catalogue, sandboxes, schema, snapshots
+from controlplane.db import catalogue, events, lineage, sandboxes, schema, snapshots
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.hosts import Host
 from controlplane.moves.leases import Leases
 from controlplane.plane import Plane
@@ -40,6 +40,9 @@ def _missed(row: SandboxRow, pause: Pause) -> bool:
 def _rewrite(db: Connection, row: SandboxRow, **values: object) -> None:
     """Past the state machine, since any number of its steps may be missing."""
     db.execute(update(schema.sandboxes).where(schema.sandboxes.c.id == row.id).values(_FORGOTTEN | values))
+    if rewritten := sandboxes.get(db, row.id):
+        lineage.follow(db, rewritten)
+        events.add(db, rewritten, "recovered", state=rewritten.state)
 
 
 def _record_run(db: Connection, sandbox_id: str, host_id: str, epoch: int) -> SandboxRow | None:

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select
 
 from controlplane import pausing
 from controlplane.db import hosts, sandboxes, schema
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import HostState
 from controlplane.moves.rewinds import restore_point
 from controlplane.plane import Plane, _end_lost

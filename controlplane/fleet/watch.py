@@ -12,7 +12,7 @@ from controlplane import pausing
 from controlplane.db import hosts, sandboxes
 from controlplane.db.database import now
 from controlplane.db.hosts import ON_A_HOST, Expected
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet import catching_up
 from controlplane.hosts import Host
 from controlplane.plane import Plane

@@ -5,7 +5,7 @@ import hmac
 from starlette.datastructures import Headers, QueryParams
 from starlette.types import Scope
 
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from ramet import signatures
 from ramet.blame import Blame
 from ramet.errors import RametError, Unauthenticated
@@ -22,7 +22,7 @@ class TrafficForbidden(RametError):
     blame = Blame.WORKLOAD
 
 
-def _check_access_token(scope: Scope, row: SandboxRow) -> None:
+def check_access_token(scope: Scope, row: SandboxRow) -> None:
     given = Headers(scope=scope).get(ACCESS_TOKEN_HEADER, "")
     if row.access_token and not hmac.compare_digest(given.encode(), row.access_token.encode()):
         raise Unauthenticated("The sandbox's access token (X-Access-Token) is missing or wrong.")
@@ -37,13 +37,13 @@ def check_port(scope: Scope, row: SandboxRow, port: int) -> None:
                 f"The sandbox is secured with a traffic access token, and the header {TRAFFIC_TOKEN_HEADER} is {fault}."
             )
     if (port, scope["path"]) == _RUNS_CODE:
-        _check_access_token(scope, row)
+        check_access_token(scope, row)
 
 
 def check_protocol(scope: Scope, row: SandboxRow) -> None:
     """Only to decide on a resume. The host agent checks for itself."""
     query = QueryParams(scope["query_string"])
     if scope["path"].lstrip("/") != "files" or not signatures.signed_by(row.access_token, scope["method"], query):
-        _check_access_token(scope, row)
+        check_access_token(scope, row)
     elif signatures.expired(query):
         raise Unauthenticated("signature is already expired")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import h11
 from starlette.types import Scope
 
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.gateway.access import ACCESS_TOKEN_HEADER, TRAFFIC_TOKEN_HEADER
 from controlplane.gateway.address import PORT_HEADER
 from ramet.errors import InvalidRequest

@@ -5,14 +5,16 @@ path to the host agent, and nothing that the agent is told reaches the guest.
 """
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 
 from starlette.types import Receive, Scope, Send
 
-from controlplane.db.sandboxes import SandboxRow
-from controlplane.gateway.access import check_port
+from controlplane.db.sandbox_row import SandboxRow
+from controlplane.gateway import raw
+from controlplane.gateway.access import check_access_token, check_port
 from controlplane.gateway.address import Address
 from controlplane.gateway.guest_tls import TlsTunnel
 from controlplane.gateway.headers import request_for
@@ -21,7 +23,8 @@ from controlplane.gateway.relay import Relay
 from controlplane.gateway.routes import Recent
 from controlplane.gateway.tunnel import Tunnel, dial
 from controlplane.plane import Plane
-from ramet.errors import HostUnreachable, RametError, RateLimited, SandboxGone
+from ramet.errors import HostUnreachable, InvalidRequest, RametError, RateLimited, SandboxGone
+from ramet.traffic_wire import RAW_PORT_PREFIX
 from ramet.upgrades import UPGRADE
 
 # A tunnel that the server closes in this time leaves its connection to the agent fit for the next one.
@@ -59,12 +62,14 @@ class Ports:
         self._rows.put(sandbox_id, row)
         return row
 
-    async def _dial(self, stack: AsyncExitStack, row: SandboxRow, address: Address, upgrade: bool) -> Tunnel:
+    async def _dial(
+        self, stack: AsyncExitStack, row: SandboxRow, address: Address, *, loopback: bool, half_close: bool
+    ) -> Tunnel:
         absence: RametError
         for _ in range(TRIES):
             host = await self._presence.host_of(row.id, lambda _: True)
             try:
-                dialling = dial(host, address, loopback=row.options.expose_localhost, half_close=upgrade)
+                dialling = dial(host, address, loopback=loopback, half_close=half_close)
                 return await stack.enter_async_context(dialling)
             except SandboxGone as gone:
                 absence = gone
@@ -83,7 +88,9 @@ class Ports:
         request = request_for(scope, row, address.port, host, upgrade=upgrade)
         async with AsyncExitStack() as stack:
             with self._counted(row.id):
-                tunnel = await self._dial(stack, row, address, upgrade)
+                tunnel = await self._dial(
+                    stack, row, address, loopback=row.options.expose_localhost, half_close=upgrade
+                )
                 pipe: Tunnel | TlsTunnel = tunnel
                 if address.port in row.options.https_ports:
                     pipe = TlsTunnel(tunnel, host.partition(":")[0])
@@ -95,3 +102,16 @@ class Ports:
                     async with asyncio.timeout(CLOSE_WAIT_S):
                         while await tunnel.read():
                             pass
+
+    async def serve_raw(self, sandbox_id: str, scope: Scope, receive: Receive, send: Send) -> None:
+        """For whoever has the access token, and so could reach the port with a command anyway."""
+        port = scope["path"].removeprefix(RAW_PORT_PREFIX)
+        if not (
+            re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 1 << 16 and UPGRADE in scope.get("extensions", {})
+        ):
+            raise InvalidRequest(f"{RAW_PORT_PREFIX}PORT takes a port from 1 to 65535, and `Upgrade: websocket`.")
+        row, address = await self._row(sandbox_id), Address(sandbox_id, int(port))
+        check_access_token(scope, row)
+        async with AsyncExitStack() as stack:
+            with self._counted(row.id):
+                await raw.carry(await self._dial(stack, row, address, loopback=True, half_close=True), receive, send)

@@ -10,7 +10,7 @@ from sqlalchemy import or_, select
 
 from controlplane.db import sandboxes, schema
 from controlplane.db.database import DatabaseUnavailable
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import LOCAL
 from controlplane.gateway.finder import Finder
 from controlplane.gateway.routes import Routes

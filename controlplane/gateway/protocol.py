@@ -7,7 +7,7 @@ from functools import partial
 from starlette.datastructures import QueryParams
 from starlette.types import Message, Receive, Scope, Send
 
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import Fleet
 from controlplane.gateway.access import check_protocol
 from controlplane.gateway.address import PORT_HEADER

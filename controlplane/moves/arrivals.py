@@ -11,7 +11,7 @@ from sqlalchemy import Connection, select
 from controlplane import pausing
 from controlplane.db import sandboxes, schema, snapshots
 from controlplane.db.database import DatabaseUnavailable, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.lifecycle import Lifecycle
 from controlplane.moves.jobs import Jobs
 from controlplane.moves.rewinds import rewind
@@ -70,6 +70,7 @@ class Arrivals:
         self._delays = {name: delay for name, delay in self._delays.items() if name in waiting or name in self._jobs}
         for sandbox_id, host_id in waiting.items():
             is_mine = host_id in fleet.watched or (plane.leads and not fleet.answers(host_id))
+            is_mine = is_mine and f"rollback of {sandbox_id}" not in plane.busy
             delay = self._delays.get(sandbox_id)
             if is_mine and plane.accepting and (delay is None or delay.until <= time.monotonic()):
                 self._jobs.start(sandbox_id, partial(self._try, sandbox_id))

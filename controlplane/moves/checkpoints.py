@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from controlplane import pausing
 from controlplane.db import sandboxes, snapshots
 from controlplane.db.database import SECOND, now
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.moves.jobs import Jobs
 from controlplane.plane import Plane
 from controlplane.states import State

@@ -10,7 +10,7 @@ import structlog
 
 from controlplane.db import sandboxes
 from controlplane.db.database import DatabaseUnavailable
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import HostState, Member
 from controlplane.lifecycle import Lifecycle
 from controlplane.moves import status

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 
 from controlplane.db import hosts, sandboxes
 from controlplane.db.database import DatabaseUnavailable
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.moves import leases
 from controlplane.moves.arrivals import Arrivals
 from controlplane.moves.checkpoints import Checkpoints

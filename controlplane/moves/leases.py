@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.schema import leases, sandboxes
 from controlplane.plane import Plane
 from controlplane.states import UNDER_WAY, State

@@ -8,7 +8,7 @@ import structlog
 from sqlalchemy import Connection
 
 from controlplane.db import sandboxes
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.hosts import Host
 from controlplane.lifecycle import Lifecycle
 from controlplane.moves.jobs import Jobs

@@ -4,7 +4,7 @@ from sqlalchemy import Connection
 
 from controlplane import pausing
 from controlplane.db import sandboxes, snapshots
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.states import State
 from ramet.blame import End
@@ -41,6 +41,4 @@ def rewind(db: Connection, row: SandboxRow) -> SandboxRow | None:
         "rewinds": current.rewinds + 1,
         "rewound_to": taken_at,
     }
-    if current.state == State.PAUSED:
-        return sandboxes.change(db, current, **values)
-    return sandboxes.move(db, current, State.PAUSED, **values)
+    return sandboxes.set_down(db, current, **values)

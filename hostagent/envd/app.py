@@ -12,7 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 from hostagent.envd import access, filesystem, process, watches
 from hostagent.envd.call import END_OF_STREAM, Call, Json, envelope
 from hostagent.envd.download import Head, download
-from hostagent.envd.ends import log_end
+from hostagent.envd.ends import note_end
 from hostagent.envd.errors import Verdict, judge
 from hostagent.envd.upload import upload
 from hostagent.guest.target import Target
@@ -144,7 +144,7 @@ class SandboxProtocol:
         exchange.admitted = True
         sandbox.check_running()
         sandbox.tell_of_rewind()
-        sandbox.guest.on_exit = partial(log_end, sandbox.log)
+        sandbox.guest.on_exit = partial(note_end, sandbox)
         call = Call(request, sandbox, self._limits)
         await call.choose_user(signed=signed)
         if request.method == "POST" and path in _UNARY:

@@ -7,6 +7,7 @@ import json
 import math
 import struct
 from collections.abc import AsyncIterator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -72,6 +73,10 @@ class Call:
     @property
     def timeout_ms(self) -> int:
         return self.number("connect-timeout-ms", 0)
+
+    def noted(self, kind: str, **detail: object) -> AbstractContextManager[Json]:
+        """For the audit trail."""
+        return self.sandbox.trail.action(kind, self.sandbox.workload.envs, user=self.user, **detail)
 
     async def choose_user(self, *, signed: bool) -> None:
         """It comes in the query, or as the name in Basic authentication, which no signature covers."""

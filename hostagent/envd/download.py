@@ -7,10 +7,11 @@ import posixpath
 import re
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, nullcontext
 from typing import NamedTuple
 from urllib.parse import quote
 
-from hostagent.envd.call import Call
+from hostagent.envd.call import Call, Json
 from hostagent.envd.errors import RangeNotSatisfiable
 from hostagent.envd.filesystem import tidy
 from hostagent.guest.client import TO_THE_END
@@ -84,6 +85,14 @@ async def _deflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 async def download(call: Call) -> AsyncGenerator[Head | bytes]:
     """The head comes first, once the file is open."""
+    is_transfer, path = call.request.method == "GET", call.request.query_params.get("path", "")
+    with call.noted("download", path=path, bytes=0) if is_transfer else nullcontext({}) as noted:
+        async with aclosing(_download(call, noted)) as parts:
+            async for part in parts:
+                yield part
+
+
+async def _download(call: Call, noted: Json) -> AsyncGenerator[Head | bytes]:
     wanted = _wanted_range(call)
     start, length = wanted or (0, TO_THE_END)
     with call.guest.read_file(call.user, call.path(call.request.query_params.get("path", "")), start, length) as file:
@@ -109,5 +118,7 @@ async def download(call: Call) -> AsyncGenerator[Head | bytes]:
         yield Head(status, headers)
         if call.request.method == "GET":
             call.sandbox.log.add("info", f"Download of {path}")
+            noted["path"] = path
             async for chunk in chunks:
+                noted["bytes"] += len(chunk)
                 yield chunk

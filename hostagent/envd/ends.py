@@ -6,7 +6,8 @@ from contextlib import suppress
 from hostagent.envd.call import Json
 from hostagent.envd.errors import DeadlineExceeded, OutOfMemory
 from hostagent.guest.messages import Exit
-from hostagent.history import Log
+from hostagent.guest.target import Target
+from ramet.wire import Level
 
 
 def _status(end: Exit) -> str:
@@ -31,5 +32,7 @@ def end_event(end: Exit) -> Json:
     return {"event": {"end": event | ({"error": _cause(end)} if code else {})}}
 
 
-def log_end(log: Log, pid: int, program: str, end: Exit) -> None:
-    log.add("warn" if end.timed_out or end.out_of_memory else "info", f"Process {pid} ({program}) ended: {_cause(end)}")
+def note_end(sandbox: Target, pid: int, program: str, end: Exit) -> None:
+    level: Level = "warn" if end.timed_out or end.out_of_memory else "info"
+    sandbox.log.add(level, f"Process {pid} ({program}) ended: {_cause(end)}")
+    sandbox.trail.ended(pid, end)

@@ -77,16 +77,19 @@ async def list_directory(call: Call) -> Json:
 
 async def make_directory(call: Call) -> Json:
     request = await call.message(At)
-    return {"entry": describe(await call.guest.make_directory(call.user, call.path(request.path)))}
+    with call.noted("make_directory", path=request.path):
+        return {"entry": describe(await call.guest.make_directory(call.user, call.path(request.path)))}
 
 
 async def move(call: Call) -> Json:
     request = await call.message(Move)
-    entry = await call.guest.move(call.user, call.path(request.source), call.path(request.destination))
+    with call.noted("move", path=request.source, destination=request.destination):
+        entry = await call.guest.move(call.user, call.path(request.source), call.path(request.destination))
     return {"entry": describe(entry)}
 
 
 async def remove(call: Call) -> Json:
     request = await call.message(Remove)
-    await call.guest.remove(call.user, call.path(request.path))
+    with call.noted("remove", path=request.path):
+        await call.guest.remove(call.user, call.path(request.path))
     return {}

@@ -3,8 +3,9 @@
 import base64
 import errno
 import signal
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Literal
 
 from pydantic import ConfigDict, Field, ValidationError
@@ -114,13 +115,16 @@ def _naming(selector: Selector) -> Iterator[None]:
         raise
 
 
-async def _events(call: Call, stream: Stream, pid: int, *, until_deadline: bool) -> AsyncGenerator[Json]:
+async def _events(
+    call: Call, stream: Stream, pid: int, heard: Callable[[int, bytes], None], *, until_deadline: bool
+) -> AsyncGenerator[Json]:
     """All but the end."""
     yield {"event": {"start": {"pid": pid}}}
     async for output in call.listen(stream, until_deadline=until_deadline):
         if output is None:
             yield {"event": {"keepalive": {}}}
         else:
+            heard(*output)
             yield {"event": {"data": {_OUTPUTS.get(output[0], "stdout"): base64.b64encode(output[1]).decode()}}}
 
 
@@ -150,12 +154,14 @@ async def start(call: Call) -> AsyncGenerator[Json]:
         terminal=request.pty.terminal if request.pty else None,
         max_backlog_bytes=call.limits.missed_output_kb << 10,
     )
-    with await _spawn(call, command) as stream:
-        pid = (await stream.info()).u32()
+    trail, envs = call.sandbox.trail, call.sandbox.workload.envs
+    noting = trail.command(command, envs, config.envs, call.limits.audit_output_kb << 10)
+    with noting as record, await _spawn(call, command) as stream:
+        trail.started(record, pid := (await stream.info()).u32())
         call.sandbox.log.add("info", f"Process {pid} ({config.cmd}) started")
-        async for event in _events(call, stream, pid, until_deadline=False):
+        async for event in _events(call, stream, pid, record.heard, until_deadline=False):
             yield event
-        end = Exit.decode(await stream.result())
+        end = record.end = Exit.decode(await stream.result())
     if end.timed_out:
         raise DeadlineExceeded(f"The command was killed after its timeout of {command.timeout_ms / 1000:g} s")
     yield end_event(end)
@@ -164,7 +170,10 @@ async def start(call: Call) -> AsyncGenerator[Json]:
 async def connect(call: Call) -> AsyncGenerator[Json]:
     selector = (await call.only_message(Addressed)).selector
     with _naming(selector), call.guest.attach(selector) as stream:
-        async for event in _events(call, stream, (await stream.info()).u32(), until_deadline=True):
+        pid = (await stream.info()).u32()
+        async for event in _events(
+            call, stream, pid, partial(call.sandbox.trail.heard_again, pid), until_deadline=True
+        ):
             yield event
         yield end_event(Exit.decode(await stream.result()))
 
@@ -214,7 +223,7 @@ async def stream_input(call: Call) -> AsyncGenerator[Json]:
 
 async def send_signal(call: Call) -> Json:
     request = await call.message(SendSignal)
-    with _naming(request.selector):
+    with call.noted("signal", pid=request.process.pid, signal=int(request.number)), _naming(request.selector):
         await call.guest.signal(request.selector, request.number)
     return {}
 

@@ -139,12 +139,14 @@ async def upload(call: Call) -> list[Json]:
                     raise InvalidRequest(f"The upload names {name} twice.")
                 if len(written) >= max_files:
                     raise OverLimit(f"The upload has more than {max_files} files (RAMET_MAX_UPLOAD_FILES).")
+                noted = current.enter_context(call.noted("upload", path=name, bytes=0))
                 file = current.enter_context(call.guest.write_file(call.user, call.path(name), metadata))
             elif file and piece is not None:
                 await file.write(piece)
+                noted["bytes"] += len(piece)
             elif file:
                 await file.finish()
-                path = tidy((await file.info()).text())
+                path = noted["path"] = tidy((await file.info()).text())
                 written[name] = {"name": posixpath.basename(path), "type": "file", "path": path}
                 written[name] |= {"metadata": metadata} if metadata else {}
                 call.sandbox.log.add("info", f"Upload of {path}")

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from hostagent.audit.trail import Trail
 from hostagent.guest.client import Guest
 from hostagent.history import Log
 from hostagent.snapshots.manifest import Workload
@@ -19,6 +20,9 @@ class Target(Protocol):
 
     @property
     def log(self) -> Log: ...
+
+    @property
+    def trail(self) -> Trail: ...
 
     def check_running(self) -> None: ...
 

@@ -1,9 +1,11 @@
 """What the rest of the agent knows about networking."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from hostagent.network.messages import Denial
 from ramet.network_policy import NetworkPolicy
 from ramet.tasks import Quiet
 
@@ -61,6 +63,9 @@ class Network(ABC):
 
         It costs nothing if the slot has that policy already.
         """
+
+    def watch(self, slot: Slot, on_denial: Callable[[Denial], None]) -> None:  # noqa: B027
+        """Tell of the connections that its guest is refused. The last may be told after the slot's release."""
 
     @abstractmethod
     async def adopt(self, index: int, pid: int, policy: NetworkPolicy) -> Slot:

@@ -33,7 +33,7 @@ def guard_slot(plan: Plan, verdicts: Verdicts, spare_resolver: str | None) -> No
     nft.load(f"""
         {nft.without(_TABLE)}
         table {_TABLE} {{
-            {nft.REFUSE}
+            {nft.refuse(plan.log_group, nft.SLOT_LOGS_PER_S)}
             set allowed {{ type ipv4_addr; flags interval; }}
             set denied {{ type ipv4_addr; flags interval; }}
             chain dns {{ }}

@@ -41,8 +41,10 @@ class Gate(Server):
         socket_in_slot: Callable[[], Awaitable[socket.socket]],
         dns_servers: Sequence[str],
         verdicts: Verdicts,
+        on_denial: Callable[[str], None],
     ) -> None:
         super().__init__(_QUOTA)
+        self._on_denial = on_denial
         self._loop = asyncio.get_running_loop()
         self._socket_in_slot, self._dns_servers, self._verdicts = socket_in_slot, dns_servers, verdicts
         self._open: dict[asyncio.Task[object], tuple[str, IPv4Address]] = {}
@@ -65,6 +67,7 @@ class Gate(Server):
         async with asyncio.timeout(_SETUP_TIMEOUT_S):
             name, greeting = await self._read_greeting(guest, port)
             if not self._verdicts.permits_name(name):
+                self._on_denial(f"{name[:253].encode(errors='replace').decode() or '?'}:{port}")
                 return
             server, address = await self._connect(name, port)
         with server:

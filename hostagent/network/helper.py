@@ -16,9 +16,10 @@ from collections import defaultdict
 
 from hostagent.network import namespaces
 from hostagent.network.border import Border
+from hostagent.network.denials import Denials
 from hostagent.network.fatal import or_die
 from hostagent.network.host_border import HostBorder
-from hostagent.network.messages import HELLO, MAX_BYTES, Reply, Request
+from hostagent.network.messages import HELLO, MAX_BYTES, NOTICE, Reply, Request
 from hostagent.network.plan import Plan
 from hostagent.network.private_border import PrivateBorder
 from hostagent.network.slots import Slots
@@ -35,7 +36,8 @@ def main(socket_fd: str, plan_json: str, uplink_interface: str | None = None) ->
         _send(agent, _failure(HELLO, error))
         return
     _send(agent, Reply(serial=HELLO, hub_namespace=str(namespaces.path_of(border.hub_fd))))
-    asyncio.run(_Desk(agent, Slots(plan, border)).serve())
+    denied = Denials(lambda batch: _send(agent, Reply(serial=NOTICE, denials=batch)))
+    asyncio.run(_Desk(agent, Slots(plan, border, denied)).serve())
 
 
 class _Desk:

@@ -12,9 +12,8 @@ from pathlib import Path
 from pyroute2 import IPRoute
 from pyroute2.netlink.exceptions import NetlinkDumpInterrupted
 
-from hostagent.network import firewall, namespaces, nft, requirements, wiring
+from hostagent.network import firewall, namespaces, netlink, nft, requirements, wiring
 from hostagent.network.border import Border
-from hostagent.network.conntrack import NETLINK_NETFILTER
 from hostagent.network.fatal import start_vital_thread
 from hostagent.network.host_addresses import await_change
 from hostagent.network.plan import LINK_PREFIX, Plan
@@ -64,7 +63,7 @@ class HostBorder(Border):
         nft.load(f"""
             {nft.without(self._table)}
             table {self._table} {{
-                {nft.REFUSE}
+                {nft.refuse(self._plan.log_group, nft.HUB_LOGS_PER_S)}
                 chain from_slots {{
                     meta nfproto != ipv4 drop
                     ct state invalid drop
@@ -89,7 +88,7 @@ class HostBorder(Border):
 
     def _keep_guarded(self) -> None:
         """Reloading a host's firewall often begins with `flush ruleset`, which takes this table too."""
-        with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER) as events:
+        with netlink.connect() as events:
             events.bind((0, 1 << (_NFNLGRP_NFTABLES - 1)))
             while True:
                 with self._changing:
@@ -127,14 +126,14 @@ class HostBorder(Border):
 def _routes() -> list[tuple[IPv4Network, int, bool]]:
     while True:
         try:
-            with IPRoute(groups=0, strict_check=True) as netlink:
+            with IPRoute(groups=0, strict_check=True) as kernel:
                 return [
                     (
                         IPv4Network((route.get("RTA_DST") or 0, route["dst_len"])),
                         route.get("RTA_OIF"),
                         route.get("RTA_GATEWAY") is None,
                     )
-                    for route in netlink.route("dump", family=socket.AF_INET, table=_MAIN_TABLE)
+                    for route in kernel.route("dump", family=socket.AF_INET, table=_MAIN_TABLE)
                 ]
         except NetlinkDumpInterrupted:
             continue  # The list changed while it was being read.

@@ -12,7 +12,7 @@ from typing import Self
 
 import structlog
 
-from hostagent.network.messages import HELLO, MAX_BYTES, Action, Reply, Request
+from hostagent.network.messages import HELLO, MAX_BYTES, Action, Denial, Reply, Request
 from hostagent.network.plan import Plan
 from hostagent.network.uplink import Uplink
 from hostagent.programs import Child
@@ -42,6 +42,7 @@ class Hub:
         self._waiting: dict[int, asyncio.Future[_Answer]] = {}
         self._finished = asyncio.Event()
         self._died = False
+        self.on_denial: Callable[[Denial], None] = lambda _: None
         self._connecting = asyncio.Lock()
         self._supervisor = asyncio.create_task(self._supervise())
 
@@ -144,6 +145,8 @@ class Hub:
             self._finished.set()
             return
         reply = Reply.model_validate_json(packet)
+        for denial in reply.denials:
+            self.on_denial(denial)
         if reply.serial == HELLO and reply.error_code is not None:
             self._finished.set()  # The helper now exits, and that is no news.
         if future := self._waiting.get(reply.serial):

@@ -11,6 +11,9 @@ MAX_BYTES = 128 * 1024
 HELLO = 0
 """The serial number of the helper's first reply, which nobody asks for and which says whether it can work."""
 
+NOTICE = -1
+"""The serial number of later replies that nobody asks for."""
+
 Action = Literal["add", "add_in_background", "adopt", "enforce", "unplug", "guard", "reclaim", "retire"]
 
 
@@ -25,6 +28,16 @@ class Request(BaseModel):
     """Where the slot to adopt is held open."""
 
 
+class Denial(BaseModel):
+    """A slot's attempts to reach one place, within a moment."""
+
+    index: int
+    at: int
+    protocol: str
+    destination: str
+    count: int = 1
+
+
 class Reply(BaseModel):
     """The packet that answers an "add" also carries the descriptor that holds the slot."""
 
@@ -33,3 +46,4 @@ class Reply(BaseModel):
     error_message: str = ""
     hub_namespace: str = ""
     """In the first reply."""
+    denials: list[Denial] = []

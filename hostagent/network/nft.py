@@ -3,19 +3,33 @@
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from ipaddress import IPv4Network, collapse_addresses
 
 from hostagent.network import requirements
 from hostagent.network.plan import Service
 from hostagent.programs import find
 
-# A refusal, unlike silence, makes a program fail at once.
-REFUSE = """
-    chain refuse {
-        meta l4proto tcp reject with tcp reset
-        reject with icmp type admin-prohibited
-    }
-"""
+SLOT_LOGS_PER_S = 20
+HUB_LOGS_PER_S = 1000
+
+
+@cache
+def can_log() -> bool:
+    """The kernel needs nft_log and nfnetlink_log. Without them guests are refused all the same."""
+    return _run("table ip ramet_probe { chain probe { log group 1; }; }", "--check").returncode == 0
+
+
+def refuse(log_group: int, logs_per_s: int) -> str:
+    """The chain of that name. A refusal, unlike silence, makes a program fail at once."""
+    log = f"limit rate {logs_per_s}/second burst {5 * logs_per_s} packets log group {log_group}"
+    return f"""
+        chain refuse {{
+            {log if can_log() else ""}
+            meta l4proto tcp reject with tcp reset
+            reject with icmp type admin-prohibited
+        }}
+    """
 
 
 def program() -> str:
@@ -58,5 +72,7 @@ def rules_for(services: Iterable[Service], verdict: str) -> str:
     )
 
 
-def _run(script: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([program(), "-f", "-"], input=script, capture_output=True, text=True, env={}, check=False)
+def _run(script: str, *options: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [program(), *options, "-f", "-"], input=script, capture_output=True, text=True, env={}, check=False
+    )

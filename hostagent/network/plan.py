@@ -74,6 +74,11 @@ class Plan(BaseModel):
     def link_prefix(self) -> str:
         return LINK_PREFIX + self.tag
 
+    @property
+    def log_group(self) -> int:
+        """For nftables to tell of refusals. It is far from the low ones that a host's own firewall would use."""
+        return 0x8000 | int(self.tag, 16) & 0x7FFF
+
     def link(self, index: int) -> Link:
         """Slot n has the nth /31 of the pool. The name fills the 15 characters that Linux allows."""
         return Link(f"{self.link_prefix}{index:04x}", str(self.pool[2 * index]), str(self.pool[2 * index + 1]))

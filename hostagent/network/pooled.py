@@ -5,6 +5,7 @@ import itertools
 import os
 from abc import abstractmethod
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ import structlog
 from hostagent.network import nft
 from hostagent.network.base import Network, Slot
 from hostagent.network.hub import Hub
+from hostagent.network.messages import Denial
 from hostagent.network.plan import Plan
 from ramet.errors import Busy, NoCapacity, RametError
 from ramet.network_policy import NetworkPolicy
@@ -48,6 +50,7 @@ class PooledNetwork(Network):
         self._ready: deque[Slot] = deque()
         self._held: dict[int, Held] = {}
         self._in_transit: set[int] = set()
+        self._watchers: dict[int, Callable[[Denial], None]] = {}
         # Going round all the indexes leaves the most time between two guests with the same address.
         self._indexes = (number % plan.slot_count for number in itertools.count())
         # The last close of a tap sleeps in the kernel for tens of milliseconds.
@@ -98,6 +101,13 @@ class PooledNetwork(Network):
                 hub.tell("enforce", slot.index, held.policy)  # The request may yet be carried out.
                 raise
             held.policy = policy
+
+    def watch(self, slot: Slot, on_denial: Callable[[Denial], None]) -> None:
+        self._watchers[slot.index] = on_denial
+
+    def _denied(self, denial: Denial) -> None:
+        if watcher := self._watchers.get(denial.index):
+            watcher(denial)
 
     async def release(self, slot: Slot) -> None:
         if held := self._find(slot):
@@ -160,6 +170,7 @@ class PooledNetwork(Network):
             self._hub = None
         if self._hub is None:
             self._hub = await self._start_hub()
+            self._hub.on_denial = self._denied
         return self._hub
 
     async def _add_slot(self, hub: Hub, *, urgent: bool) -> Slot:
@@ -167,6 +178,7 @@ class PooledNetwork(Network):
             raise NoCapacity(f"Every address of RAMET_ADDRESS_POOL={self._plan.pool} is in use. Set a wider range.")
         index = next(index for index in self._indexes if index not in self._held and index not in self._in_transit)
         self._in_transit.add(index)
+        self._watchers.pop(index, None)
         try:
             fd = await hub.add_slot(index, urgent=urgent)
         finally:

@@ -32,7 +32,7 @@ class PrivateBorder(Border):
         # Every outgoing packet is judged, not only a flow's first: an address may become the host's at any time.
         nft.load(f"""
             table ip ramet {{
-                {nft.REFUSE}
+                {nft.refuse(self._plan.log_group, nft.HUB_LOGS_PER_S)}
                 set host {{ type ipv4_addr; flags interval; }}
                 chain input {{
                     type filter hook input priority filter; policy drop;

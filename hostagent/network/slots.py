@@ -11,10 +11,13 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
-from hostagent.network import conntrack, dns_relay, firewall, gate, namespaces, resets, resolvers, wiring
+from hostagent.network import conntrack, denials, dns_relay, firewall, gate, namespaces, resets, resolvers, wiring
+from hostagent.network.base import GUEST_ADDRESS
 from hostagent.network.border import Border
+from hostagent.network.denials import Denials
 from hostagent.network.dns_relay import DnsRelay
 from hostagent.network.gate import Gate
 from hostagent.network.plan import Plan
@@ -22,6 +25,8 @@ from ramet.errors import RametError
 from ramet.network_policy import NetworkPolicy, Verdicts
 
 T = TypeVar("T")
+_Listeners = tuple[tuple[socket.socket, socket.socket], socket.socket | None]
+"""For DNS, and for what the firewall refuses."""
 
 # Not 19: a background thread holds the GIL and the kernel's routing lock at times, and urgent work waits for both.
 _BACKGROUND_NICENESS = 10
@@ -31,6 +36,7 @@ _BACKGROUND_NICENESS = 10
 class _Slot:
     namespace_fd: int
     relay: DnsRelay
+    refusals: socket.socket | None
     gate: Gate | None = None
 
 
@@ -41,8 +47,8 @@ def _be_nice() -> None:
 class Slots:
     """The caller keeps the calls about one slot from overlapping."""
 
-    def __init__(self, plan: Plan, border: Border) -> None:
-        self._plan, self._border = plan, border
+    def __init__(self, plan: Plan, border: Border, denied: Denials) -> None:
+        self._plan, self._border, self._denied = plan, border, denied
         self._slots: dict[int, _Slot] = {}
         # On Linux niceness belongs to a thread, and without privileges it cannot be taken back: hence separate pools.
         self._urgent = ThreadPoolExecutor(4)
@@ -53,6 +59,23 @@ class Slots:
 
     async def guard(self) -> None:
         await self._in_hub(self._urgent, self._border.guard)
+        if listener := await self._in_hub(self._urgent, lambda: denials.listen(self._plan.log_group)):
+            asyncio.get_running_loop().add_reader(listener, self._hear, listener, None)
+
+    def _hear(self, listener: socket.socket, index: int | None) -> None:
+        """`index` is None for the hub, where a packet's source tells whose it is."""
+        for packet in denials.packets(listener):
+            sender = self._plan.index_of(packet.source) if index is None else index
+            # The rest were on their way in, or the gate's answers to the guest.
+            if sender in self._slots and packet.address not in (GUEST_ADDRESS, self._plan.link(sender).slot_address):
+                self._denied.add(sender, packet.protocol, packet.destination)
+
+    def _keep(self, index: int, namespace_fd: int, listeners: _Listeners) -> _Slot:
+        dns, refusals = listeners
+        self._slots[index] = _Slot(namespace_fd, DnsRelay(dns, self._plan.dns_servers), refusals)
+        if refusals:
+            asyncio.get_running_loop().add_reader(refusals, self._hear, refusals, index)
+        return self._slots[index]
 
     async def retire(self) -> None:
         await self._in_hub(self._urgent, self._border.retire)
@@ -61,7 +84,7 @@ class Slots:
         """Return the descriptor that is to hold the new slot: its namespace if it outlives us, or else its tap."""
         link, spare_resolver = self._plan.link(index), self._spare_resolver()
 
-        def build() -> tuple[int, int, tuple[socket.socket, socket.socket]]:
+        def build() -> tuple[int, int, _Listeners]:
             with contextlib.ExitStack() as undo:
                 wiring.enter_new_router()
                 namespace_fd = namespaces.open_network_namespace()
@@ -76,12 +99,14 @@ class Slots:
                 listeners = dns_relay.open_listeners()
                 for listener in listeners:
                     undo.enter_context(listener)
+                if refusals := denials.listen(self._plan.log_group):
+                    undo.enter_context(refusals)
                 wiring.add_link(link, self._border.hub_fd)
                 undo.pop_all()
-            return holder, namespace_fd, listeners
+            return holder, namespace_fd, (listeners, refusals)
 
         holder, namespace_fd, listeners = await self._in_hub(self._urgent if urgent else self._background, build)
-        self._slots[index] = _Slot(namespace_fd, DnsRelay(listeners, self._plan.dns_servers))
+        self._keep(index, namespace_fd, listeners)
         return holder
 
     async def adopt(self, index: int, namespace: str, policy: NetworkPolicy) -> None:
@@ -89,11 +114,11 @@ class Slots:
         link, verdicts, spare_resolver = self._plan.link(index), Verdicts(policy), self._spare_resolver()
         namespace_fd = os.open(namespace, os.O_RDONLY)
 
-        def take_over() -> tuple[socket.socket, socket.socket]:
+        def take_over() -> _Listeners:
             if not wiring.is_linked(link, namespace_fd):
                 raise RametError(f"The VM's network namespace is not behind {link.name}, the link of slot {index}.")
             firewall.guard_slot(self._plan, verdicts, spare_resolver)
-            listeners = dns_relay.open_listeners()
+            listeners = dns_relay.open_listeners(), denials.listen(self._plan.log_group)
             wiring.renumber(link, self._border.hub_fd)
             return listeners
 
@@ -102,12 +127,12 @@ class Slots:
         except BaseException:
             os.close(namespace_fd)
             raise
-        slot = self._slots[index] = _Slot(namespace_fd, DnsRelay(listeners, self._plan.dns_servers))
-        await self._open_gate(slot, verdicts)
+        self._keep(index, namespace_fd, listeners)
+        await self._open_gate(index, verdicts)
 
     async def enforce(self, index: int, policy: NetworkPolicy) -> None:
         slot, verdicts = self._slots[index], Verdicts(policy)
-        await self._open_gate(slot, verdicts)
+        await self._open_gate(index, verdicts)
         await self._in(slot.namespace_fd, self._urgent, lambda: firewall.restrict_slot(verdicts))
         if slot.gate:
             slot.gate.enforce(verdicts)
@@ -126,6 +151,9 @@ class Slots:
         slot = self._slots.pop(index, None)
         try:
             if slot:
+                if slot.refusals:
+                    asyncio.get_running_loop().remove_reader(slot.refusals)
+                    slot.refusals.close()
                 if slot.gate:
                     await slot.gate.close()
                 await slot.relay.close()
@@ -150,13 +178,17 @@ class Slots:
         # Nobody waits for this, which is slow on a busy host. A new slot's own NAT keeps an old flow from its guest.
         self._cleaners.submit(self._entering, self._border.hub_fd, lambda: conntrack.forget(only_if=is_stale))
 
-    async def _open_gate(self, slot: _Slot, verdicts: Verdicts) -> None:
+    async def _open_gate(self, index: int, verdicts: Verdicts) -> None:
+        slot = self._slots[index]
+
         async def socket_in_slot() -> socket.socket:
             return await self._in(slot.namespace_fd, self._dialer, gate.open_outgoing)
 
         if verdicts.domains and slot.gate is None:
             listeners = await self._in(slot.namespace_fd, self._urgent, gate.open_listeners)
-            slot.gate = Gate(listeners, socket_in_slot, self._plan.dns_servers, verdicts)
+            slot.gate = Gate(
+                listeners, socket_in_slot, self._plan.dns_servers, verdicts, partial(self._denied.add, index, "tcp")
+            )
 
     def _spare_resolver(self) -> str | None:
         return resolvers.routable(self._plan.dns_servers) if self._border.slots_outlive_helper else None

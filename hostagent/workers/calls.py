@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from prometheus_client.core import Metric
 
+from hostagent.audit.trail import Entry
 from hostagent.guest.frames import Frame, Kind
 from hostagent.history import Line
 from hostagent.snapshots.manifest import Workload
@@ -94,6 +95,9 @@ class AgentSide(Protocol):
     def broke(self, key: int, error: RametError) -> None: ...
 
     def note(self, news: list[News]) -> None: ...
+
+    def record(self, entries: list[tuple[str, Entry]]) -> None:
+        """For the audit trail, each with its sandbox's id. A run may have some after it has been closed."""
 
     def closed(self, key: int) -> None:
         """Nothing more will be said of it."""

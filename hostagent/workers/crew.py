@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager
 import structlog
 from prometheus_client.core import Metric
 
+from hostagent.audit.trail import Entry
 from hostagent.guest.client import Guest
 from hostagent.guest.frames import Frame
 from hostagent.sandbox import Sandbox
@@ -65,6 +66,10 @@ class _Worker:
         for each in news:
             self.guests[each.key].note(each)
 
+    def record(self, entries: list[tuple[str, Entry]]) -> None:
+        for sandbox_id, entry in entries:
+            self._crew.on_entry(sandbox_id, entry)
+
     def closed(self, key: int) -> None:
         del self.guests[key]
 
@@ -83,6 +88,7 @@ class Crew:
         self._workers: list[_Worker] = []
         self._keys = itertools.count()
         self.on_connection: Callable[[socket.socket], None] = socket.socket.close
+        self.on_entry: Callable[[str, Entry], None] = lambda *_: None
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -142,6 +148,10 @@ class Crew:
         """With what its worker has done for it."""
         if isinstance(sandbox.guest, DistantGuest):
             await sandbox.guest.channel.ask(WorkerSide.catch_up)
+
+    async def hear_out(self) -> None:
+        """Returns once every worker has told all that it has."""
+        await asyncio.gather(*(worker.channel.ask(WorkerSide.catch_up) for worker in self._workers))
 
     @asynccontextmanager
     async def withheld(self, sandbox: Sandbox) -> AsyncIterator[None]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from hostagent.audit.trail import Entry, Trail
 from hostagent.engines.process import is_stopped
-from hostagent.envd.ends import log_end
+from hostagent.envd.ends import note_end
 from hostagent.guest.client import Guest
 from hostagent.guest.frames import FRAMING, WINDOW, Frame, Kind, ProtocolError
 from hostagent.history import Log
@@ -70,10 +71,13 @@ class Tenant:
 
     gone: SandboxGone | None = None
 
-    def __init__(self, channel: Channel, key: int, on_news: Callable[["Tenant"], None]) -> None:
+    def __init__(
+        self, channel: Channel, key: int, on_news: Callable[["Tenant"], None], record: Callable[[str, Entry], None]
+    ) -> None:
         self.key, self._on_news = key, partial(on_news, self)
         self.guest, self.log = SharedGuest(channel, key), _Outbox(self._on_news)
-        self.guest.on_exit = partial(log_end, self.log)
+        self.trail = Trail(lambda entry: record(self.offer.sandbox_id, entry) if hasattr(self, "offer") else None)
+        self.guest.on_exit = partial(note_end, self)
         self.offer: Offer
         self._requests_open, self._was_asked = 0, False
 

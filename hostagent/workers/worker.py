@@ -9,6 +9,7 @@ import sys
 import prometheus_client
 from prometheus_client.core import Metric
 
+from hostagent.audit.trail import Entry
 from hostagent.guest.frames import Kind
 from hostagent.workers.calls import DROPPED, AgentSide, Credentials, Offer, WorkerSide
 from hostagent.workers.channel import Channel
@@ -23,6 +24,7 @@ from ramet.telemetry.metrics import REQUEST_SECONDS, REQUESTS
 from ramet.traffic_wire import WORKERS_HEADER
 
 NEWS_INTERVAL_S = 0.25
+RECORD_INTERVAL_S = 0.05
 
 
 class Worker(WorkerSide):
@@ -32,6 +34,7 @@ class Worker(WorkerSide):
         self._tenants: dict[int, Tenant] = {}
         self._offered: dict[str, Tenant] = {}
         self._with_news: set[Tenant] = set()
+        self._entries: list[tuple[str, Entry]] = []
         self._tls: ssl.SSLContext | None = None
 
     async def start(self, settings: Settings) -> None:
@@ -74,14 +77,25 @@ class Worker(WorkerSide):
             self._channel.tell(AgentSide.note, news)
         self._with_news.clear()
 
+    def _record(self, sandbox_id: str, entry: Entry) -> None:
+        if not self._entries:
+            asyncio.get_running_loop().call_later(RECORD_INTERVAL_S, self._send_entries)
+        self._entries.append((sandbox_id, entry))
+
+    def _send_entries(self) -> None:
+        entries, self._entries = self._entries, []
+        if entries:
+            self._channel.tell(AgentSide.record, entries)
+
     async def catch_up(self) -> None:
         self._send_news()
+        self._send_entries()
 
     async def metrics(self) -> list[Metric]:
         return [*REQUESTS.collect(), *REQUEST_SECONDS.collect()]
 
     def attach(self, key: int) -> None:
-        self._tenants[key] = Tenant(self._channel, key, self._has_news)
+        self._tenants[key] = Tenant(self._channel, key, self._has_news, self._record)
 
     def offer(self, key: int, offer: Offer | None) -> None:
         if (tenant := self._tenants.get(key)) is None:

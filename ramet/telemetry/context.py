@@ -14,6 +14,7 @@ class Served:
     id: str | None
     """None once the request is over. Tasks and callbacks share this object, so those that outlive it lose the id."""
     error: RametError | None = None
+    key_id: str | None = None
 
 
 current = ContextVar[Served | None]("request", default=None)
@@ -22,6 +23,17 @@ current = ContextVar[Served | None]("request", default=None)
 def request_id() -> str | None:
     served = current.get()
     return served.id if served else None
+
+
+def note_key(key_id: str | None) -> None:
+    if served := current.get():
+        served.key_id = key_id
+
+
+def caller_key() -> str | None:
+    """The id of the API key that asked for what is being done. None if Ramet does it unasked."""
+    served = current.get()
+    return served.key_id if served else None
 
 
 def agent_headers() -> list[tuple[bytes, bytes]]:

@@ -23,9 +23,10 @@ Service = Literal["controlplane", "hostagent"]
 
 
 class _Timeline:
-    def __init__(self) -> None:
+    def __init__(self, outer: "_Timeline | None") -> None:
         self.seconds: dict[str, float] = {}
         self._last = time.perf_counter()
+        self.outermost_began: float = outer.outermost_began if outer else self._last
 
     def lap(self, phase: str) -> None:
         began, self._last = self._last, time.perf_counter()
@@ -41,6 +42,12 @@ def lap(phase: str) -> None:
         timeline.lap(phase)
 
 
+def elapsed_ms() -> float | None:
+    """Since the outermost operation that is under way began."""
+    timeline = _current.get()
+    return round((time.perf_counter() - timeline.outermost_began) * 1000, 1) if timeline else None
+
+
 @cache
 def _series(service: str, operation: str, phase: str) -> Histogram:
     return PHASE_SECONDS.labels(service, operation, phase)
@@ -49,7 +56,7 @@ def _series(service: str, operation: str, phase: str) -> Histogram:
 @contextmanager
 def timed(service: Service, operation: str, sandbox_id: str | None = None) -> Iterator[None]:
     """Laps within it are its own, so work that runs side by side needs one of these each."""
-    timeline, code = _Timeline(), OK
+    timeline, code = _Timeline(_current.get()), OK
     outer = _current.set(timeline)
     try:
         yield

@@ -24,7 +24,7 @@ async def test_the_migrations_make_todays_schema_and_can_run_again(database):
     await database.migrate()
     assert await database.run(lambda db: compare_metadata(MigrationContext.configure(db), schema.metadata)) == []
     ownerless = {name for name, table in schema.metadata.tables.items() if "team_id" not in table.c}
-    assert ownerless == {"teams", "hosts", "replicas", "cluster_values", "leases"}
+    assert ownerless == {"teams", "hosts", "replicas", "cluster_values", "leases", "journals"}
 
 
 async def test_a_database_from_a_later_release_is_refused(database):

@@ -10,7 +10,7 @@ from controlplane.auth import Keys, check_admin, install_first_key
 from controlplane.db import catalogue, keys, quotas, sandboxes, schema, teams
 from controlplane.db.database import SECOND, now
 from controlplane.db.quotas import QuotaExceeded
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.states import State
 from ramet.blame import End
 from ramet.config import Settings

@@ -11,7 +11,7 @@ import typer
 
 from controlplane.db import catalogue, hosts, revisions, sandboxes
 from controlplane.db.opening import open_database
-from controlplane.db.sandboxes import SandboxRow
+from controlplane.db.sandbox_row import SandboxRow
 from controlplane.names import Reference
 from controlplane.states import State
 from hostagent import classes, parts

@@ -1,0 +1,1 @@
+"""What a host notes for the audit trail, outside the guests that it tells of."""
