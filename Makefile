@@ -2,7 +2,7 @@ PYTHON ?= python3
 PACKAGES = python3-venv qemu-system-x86 qemu-utils slirp4netns nftables e2fsprogs util-linux debian-archive-keyring \
 	ca-certificates
 TEST_PACKAGES = gcc libc6-dev git iproute2 mount openssh-client rsync docker-registry busybox-static musl-tools \
-	postgresql shellcheck vagrant vagrant-libvirt
+	chromium postgresql shellcheck vagrant vagrant-libvirt
 TEST_SERVERS = openssh-server libwrap0 prometheus prometheus-node-exporter
 TEST_PROGRAMS = seaweedfs=4.18 kubernetes-client=1.34.3 docker-compose=5.5.1
 SEEDS = $(shell seq 20)

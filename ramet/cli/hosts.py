@@ -9,7 +9,7 @@ from urllib.parse import quote
 import typer
 
 from ramet.cli.drain import drain
-from ramet.cli.teams import AsJson, _print_table
+from ramet.cli.output import AsJson, print_table
 from ramet.config import load_settings
 from ramet.errors import Conflict, InvalidRequest
 from ramet.progress import console
@@ -49,6 +49,7 @@ def _cells(host: Any) -> list[str]:
     ]
 
 
+@app.command("ls", hidden=True)
 @app.command("list")
 def list_hosts(as_json: AsJson = False) -> None:
     """Print the hosts, with the state of each and what it runs."""
@@ -56,7 +57,7 @@ def list_hosts(as_json: AsJson = False) -> None:
     if as_json:
         sys.stdout.writelines(f"{json.dumps(host)}\n" for host in hosts)
     else:
-        _print_table([_HEADINGS, *map(_cells, hosts)])
+        print_table([_HEADINGS, *map(_cells, hosts)])
 
 
 @app.command()

@@ -7,21 +7,28 @@ from typing import Annotated
 import typer
 
 from ramet import home
-from ramet.cli import fleet, hosts, teams, templates, upgrade
+from ramet.cli import access, audit, fleet, hosts, runs, sandboxes, snapshots, teams, templates, upgrade
 from ramet.cli.bench.command import bench
 from ramet.cli.settings import settings_with_warnings
 from ramet.errors import RametError, explain
-from ramet.progress import console
+from ramet.progress import complain
+
+DAILY = "Daily work"
 
 app = typer.Typer(
     help="A self-hosted microVM sandbox cloud that serves the E2B API.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(templates.app, name="templates")
+for each in (*sandboxes.app.registered_commands, *access.app.registered_commands, *audit.app.registered_commands):
+    each.rich_help_panel = DAILY
+    app.registered_commands.append(each)
+for name, group in {"snapshots": snapshots, "templates": templates, "runs": runs}.items():
+    app.add_typer(group.app, name=name, rich_help_panel=DAILY)
+app.add_typer(hosts.app, name="hosts")
+app.add_typer(hosts.app, name="host", hidden=True)
+app.add_typer(teams.keys, name="keys")
 app.add_typer(teams.app, name="teams")
-app.add_typer(hosts.app, name="host")
 app.add_typer(fleet.app, name="fleet")
 app.add_typer(upgrade.app, name="upgrade")
 
@@ -102,7 +109,7 @@ app.command()(bench)
 
 def run() -> None:
     try:
-        app()
+        app(prog_name="ramet")
     except (RametError, OSError) as error:
-        console.print(f"Error: {explain(error)}")
+        complain(explain(error))
         sys.exit(1)

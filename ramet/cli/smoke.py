@@ -15,10 +15,11 @@ from e2b.connection_config import ApiParams
 from e2b.exceptions import RateLimitException, ServiceBusyException
 
 from ramet import home
-from ramet.cli.api_client import LOOPBACK, ApiClient, check_not_e2b
+from ramet.cli.api_client import ApiClient
 from ramet.config import Settings
 from ramet.errors import RametError
 from ramet.progress import console, step
+from ramet.remote.endpoint import LOOPBACK, check_not_e2b
 
 LABEL = "ramet-smoke"
 RETRY_INTERVAL_S = 1

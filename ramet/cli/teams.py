@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import typer
 
+from ramet.cli.output import AsJson, print_table
 from ramet.config import load_settings
 from ramet.errors import InvalidRequest
 from ramet.progress import console
@@ -18,13 +19,14 @@ keys = typer.Typer(help="Create, list, rotate and revoke a team's API keys.", no
 app.add_typer(keys, name="keys")
 
 Team = Annotated[str, typer.Argument(metavar="TEAM")]
+OwnTeam = Annotated[str, typer.Argument(metavar="[TEAM]")]
 KeyId = Annotated[str, typer.Argument(metavar="KEY_ID", help="As `ramet teams keys list` shows it.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")]
 Sandboxes = Annotated[str | None, typer.Option(metavar="N|none", help="The most that may run at once.")]
 MemoryMb = Annotated[str | None, typer.Option(metavar="N|none", help="The most that running sandboxes may have.")]
 Cpus = Annotated[str | None, typer.Option(metavar="N|none", help="The most that running sandboxes may have.")]
 Snapshots = Annotated[str | None, typer.Option(metavar="N|none", help="The most snapshots and paused sandboxes.")]
 
+DEFAULT_TEAM = "default"
 _COLUMNS = {"sandboxes": "SANDBOXES", "memory_mb": "MEMORY MB", "cpu_count": "CPUS", "snapshots": "SNAPSHOTS"}
 
 
@@ -37,7 +39,7 @@ def _call(method: str, *path: str, body: object = None) -> Any:
     return response.json() if response.content else None
 
 
-def _quotas(*given: str | None) -> dict[str, int | None]:
+def quotas_of(*given: str | None) -> dict[str, int | None]:
     for value in given:
         if value is not None and not re.fullmatch("none|[0-9]{1,15}", value):
             raise InvalidRequest(f"A quota is a whole number, or `none` for no limit. {value!r} is neither.")
@@ -45,18 +47,12 @@ def _quotas(*given: str | None) -> dict[str, int | None]:
     return {f"max_{name}": None if value == "none" else int(value) for name, value in named if value is not None}
 
 
-def _print_table(rows: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
-
-
 def _print_teams(teams: list[Any]) -> None:
     def cell(team: Any, name: str) -> str:
         most = team["quotas"][f"max_{name}"]
         return str(team["usage"][name]) + ("" if most is None else f" of {most}")
 
-    _print_table([["TEAM", *_COLUMNS.values()], *([team["id"], *(cell(team, n) for n in _COLUMNS)] for team in teams)])
+    print_table([["TEAM", *_COLUMNS.values()], *([team["id"], *(cell(team, n) for n in _COLUMNS)] for team in teams)])
 
 
 def _print_key(issued: Any, as_json: bool) -> None:
@@ -80,9 +76,10 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Create a team, and print its first key."""
-    _print_key(_call("POST", body={"id": team, "quotas": _quotas(sandboxes, memory_mb, cpus, snapshots)}), as_json)
+    _print_key(_call("POST", body={"id": team, "quotas": quotas_of(sandboxes, memory_mb, cpus, snapshots)}), as_json)
 
 
+@app.command("ls", hidden=True)
 @app.command("list")
 def list_teams(as_json: AsJson = False) -> None:
     """Print the teams, with what each uses of its quotas."""
@@ -98,19 +95,22 @@ def quota(
     team: Team, sandboxes: Sandboxes = None, memory_mb: MemoryMb = None, cpus: Cpus = None, snapshots: Snapshots = None
 ) -> None:
     """Change the quotas that are given, and print them all. What a team already has is left alone."""
-    _print_teams([_call("PATCH", team, "quotas", body=_quotas(sandboxes, memory_mb, cpus, snapshots))])
+    _print_teams([_call("PATCH", team, "quotas", body=quotas_of(sandboxes, memory_mb, cpus, snapshots))])
 
 
 @keys.command("create")
 def create_key(
-    team: Team, name: Annotated[str, typer.Option(help="What it is for.")] = "", as_json: AsJson = False
+    team: OwnTeam = DEFAULT_TEAM,
+    name: Annotated[str, typer.Option(help="What it is for.")] = "",
+    as_json: AsJson = False,
 ) -> None:
     """Print a new key. The team's others go on working."""
     _print_key(_call("POST", team, "keys", body={"name": name}), as_json)
 
 
+@keys.command("ls", hidden=True)
 @keys.command("list")
-def list_keys(team: Team, as_json: AsJson = False) -> None:
+def list_keys(team: OwnTeam = DEFAULT_TEAM, as_json: AsJson = False) -> None:
     """Print the ids of a team's keys, the oldest first."""
 
     def state(ends: int | None) -> str:
@@ -121,7 +121,7 @@ def list_keys(team: Team, as_json: AsJson = False) -> None:
         print(*map(json.dumps, found), sep="\n")
     else:
         rows = ([key["id"], _moment(key["created_at"]), state(key["expires_at"]), key["name"]] for key in found)
-        _print_table([["ID", "CREATED", "STATE", "NAME"], *rows])
+        print_table([["ID", "CREATED", "STATE", "NAME"], *rows])
 
 
 @keys.command()

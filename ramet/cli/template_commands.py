@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -15,10 +15,15 @@ from ramet.cli import docker_logins, image_list
 from ramet.cli.api_client import ApiClient
 from ramet.cli.image_list import Line
 from ramet.cli.importing import POLL_INTERVAL_S, Importer, Result
-from ramet.errors import RametError
+from ramet.cli.output import print_table
+from ramet.errors import InvalidRequest, RametError
 from ramet.image_names import ImageName
 from ramet.import_wire import IMPORTS_PATH, Import
+from ramet.plain_text import visible
 from ramet.progress import console, step
+
+if TYPE_CHECKING:
+    from e2b import TemplateClass
 
 INTERRUPTED = 130
 
@@ -73,26 +78,39 @@ def add(api: ApiClient, source: str, name: str | None, options: Import, docker_c
     print(_report(result, as_json=False))
 
 
-def build_interpreter(api: ApiClient, wheels: Path | None, *, science: bool) -> None:
+def _build(api: ApiClient, recipe: "TemplateClass", name: str, **options: Any) -> None:
     from e2b import Template  # It is slow to import.
     from e2b.exceptions import BuildException, SandboxException, ServiceBusyException
 
+    def log(entry: Any) -> None:
+        console.print("\n".join(map(visible, entry.message.splitlines())))
+
+    try:
+        built = Template.build(recipe, name, on_build_logs=log, api_url=api.url, api_key=api.key, **options)
+    except (BuildException, SandboxException, ServiceBusyException, httpx.HTTPError, ValueError) as error:
+        raise RametError(str(error)) from None
+    print(f"ready\t{name}\t{built.template_id}")
+
+
+def build(api: ApiClient, name: str, context: Path, dockerfile: Path, **options: Any) -> None:
+    from e2b import Template
+
+    if not dockerfile.is_file():
+        raise InvalidRequest(f"There is no {dockerfile}. Name the Dockerfile with --file.")
+    api.call("GET", "/default-templates")
+    text = dockerfile.read_text(encoding="utf-8-sig", errors="replace")
+    try:
+        recipe = Template(file_context_path=context.absolute()).from_dockerfile(text)
+    except Exception as error:  # The SDK's parser raises several kinds.
+        raise InvalidRequest(f"{dockerfile}: {error}") from None
+    _build(api, recipe, name, **{option: value for option, value in options.items() if value})
+
+
+def build_interpreter(api: ApiClient, wheels: Path | None, *, science: bool) -> None:
     api.call("GET", "/default-templates")  # A wrong address or key should be named before the downloads.
     with interpreter.template(wheels, science=science) as recipe:
         for name in interpreter.NAMES:
-            try:
-                built = Template.build(
-                    recipe,
-                    name,
-                    cpu_count=interpreter.CPU_COUNT,
-                    memory_mb=interpreter.MEMORY_MB,
-                    on_build_logs=lambda entry: console.print(entry.message),
-                    api_url=api.url,
-                    api_key=api.key,
-                )
-            except (BuildException, SandboxException, ServiceBusyException, httpx.HTTPError) as error:
-                raise RametError(str(error)) from None
-            print(f"ready\t{name}\t{built.template_id}")
+            _build(api, recipe, name, cpu_count=interpreter.CPU_COUNT, memory_mb=interpreter.MEMORY_MB)
 
 
 def cancel(api: ApiClient) -> None:
@@ -121,6 +139,4 @@ def list_templates(api: ApiClient, as_json: bool) -> None:
             template.get(key, "") for key in ("templateID", "buildStatus", "cpuCount", "memoryMB", "description")
         )
         rows.append([",".join(template["aliases"]) or "-", *map(str, columns)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_table(rows)

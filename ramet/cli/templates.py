@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ramet.cli.output import AsJson
+from ramet.cli.snapshots import remove
 from ramet.config import load_settings
 from ramet.errors import InvalidRequest
 
@@ -13,9 +15,8 @@ if TYPE_CHECKING:
     from ramet.cli.api_client import ApiClient
     from ramet.import_wire import Import
 
-app = typer.Typer(help="Load images into the catalogue of templates, and list it.", no_args_is_help=True)
+app = typer.Typer(help="Build, pull, list and delete templates.", no_args_is_help=True)
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object on each line.")]
 CpuCount = Annotated[int | None, typer.Option(min=1, help="Default: the server's RAMET_TEMPLATE_CPU_COUNT.")]
 MemoryMb = Annotated[
     int | None, typer.Option(min=128, max=1 << 20, help="Default: the server's RAMET_TEMPLATE_MEMORY_MB.")
@@ -69,7 +70,8 @@ def import_list(
     raise typer.Exit(template_commands.import_list(_api(), lines, options, docker_config, as_json))
 
 
-@app.command()
+@app.command("add", hidden=True)
+@app.command("pull")
 def add(
     source: Annotated[str, typer.Argument(metavar="IMAGE", help="A reference, or the path of an image archive.")],
     name: Annotated[
@@ -86,6 +88,25 @@ def add(
 
 
 @app.command()
+def build(
+    name: Annotated[str, typer.Argument(help="NAME or NAME:TAG.")],
+    context: Annotated[Path, typer.Argument(exists=True, file_okay=False, help="Where COPY finds its files.")] = Path(),
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="Default: Dockerfile in that directory.")] = None,
+    cpu_count: CpuCount = None,
+    memory_mb: MemoryMb = None,
+    cache: Annotated[bool, typer.Option(help="Reuse the steps of earlier builds.")] = True,
+) -> None:
+    """Build a template from a Dockerfile, and show its log."""
+    from ramet.cli import template_commands
+
+    options = {"cpu_count": cpu_count, "memory_mb": memory_mb, "skip_cache": not cache}
+    template_commands.build(_api(), name, context, file or context / "Dockerfile", **options)
+
+
+app.command("rm")(remove)
+
+
+@app.command()
 def cancel() -> None:
     """Stop every import that is not done."""
     from ramet.cli import template_commands
@@ -93,7 +114,8 @@ def cancel() -> None:
     template_commands.cancel(_api())
 
 
-@app.command("list")
+@app.command("list", hidden=True)
+@app.command("ls")
 def list_templates(as_json: AsJson = False) -> None:
     """Print the templates, the newest first."""
     from ramet.cli import template_commands

@@ -1,8 +1,10 @@
 import shutil
+from contextlib import closing
 
 import pytest
 from e2b import Sandbox
 
+from ramet.client import Ramet
 from tests.installed import ON_HOST, InstalledRamet
 from tests.server import Server
 
@@ -43,6 +45,12 @@ def ramet(shared_server, monkeypatch):
     point_sdk_at(shared_server, monkeypatch)
     yield shared_server
     remove_everything()
+
+
+@pytest.fixture
+def client(ramet):
+    with closing(Ramet()) as made:
+        yield made
 
 
 @pytest.fixture

@@ -4,9 +4,11 @@ import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException, SandboxNotFoundException
 
 from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS
+from ramet.client import Ramet
 from tests import netlab
 from tests.e2e.helpers import fork, out
 from tests.netlab import INTERNET_ADDRESS, INTERNET_NAME, PORT
+from tests.server import eventually_none
 
 OTHER_ADDRESS = netlab.SPARE_ADDRESSES[0]
 MIRROR, PRIVATE = netlab.PRIVATE_ADDRESSES[:2]
@@ -23,10 +25,19 @@ def egress_of(sandbox):
     return {name: value for name, value in sandbox.get_info().network.items() if name.endswith("_out")}
 
 
+def expect_denials(sandbox, *destinations):
+    def on_record():
+        return {each.detail["destination"] for each in Ramet().events(sandbox=sandbox, kinds=["connection_denied"])}
+
+    eventually_none(lambda: set(destinations) - on_record())
+    assert f"{GUEST_ADDRESS}:{PORT}" not in on_record()
+
+
 def check_the_default(sandbox):
     # The network's contract test shows that the lab's host does reach each of these.
     near = (netlab.HOST_ADDRESS, GATEWAY_ADDRESS, PRIVATE, netlab.METADATA_ADDRESSES[0])
     assert fetch(sandbox, INTERNET_NAME, MIRROR, *near) == ["outside"] * 2 + [REFUSED] * len(near)
+    expect_denials(sandbox, *(f"{address}:{PORT}" for address in near))
     assert (egress_of(sandbox), sandbox.get_info().allow_internet_access) == ({}, None)
 
 
@@ -45,6 +56,7 @@ def check_a_policy_given_at_create():
     assert egress_of(sandbox) == rules
     assert fetch(sandbox, INTERNET_NAME, "other.test", port=80) == ["outside", RESET]
     assert fetch(sandbox, INTERNET_NAME, MIRROR) == [REFUSED] * 2
+    expect_denials(sandbox, "other.test:80", f"{INTERNET_ADDRESS}:{PORT}")
 
     with pytest.raises(SandboxException, match=r"400: .*invalid denied CIDR"):
         sandbox.update_network({"deny_out": [INTERNET_NAME]})

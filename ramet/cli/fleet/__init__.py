@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ramet.cli.teams import AsJson
+from ramet.cli.output import AsJson
 from ramet.errors import SetupError
 
 if TYPE_CHECKING:

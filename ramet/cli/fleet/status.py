@@ -7,7 +7,7 @@ from typing import Any
 from ramet.cli.fleet.hosts import CONTROL, SANDBOX, Failed, Host, Unreachable
 from ramet.cli.fleet.parallel import Fleet, complain, describe, exit_status, printable
 from ramet.cli.fleet.session import Session, failure
-from ramet.cli.teams import _print_table
+from ramet.cli.output import print_table
 
 FULL_PERCENT = 90
 _UNITS_OF_PART = {
@@ -114,5 +114,5 @@ def show_status(fleet: Fleet, as_json: bool) -> int:
         print(*(json.dumps(asdict(report)) for report in ordered), sep="\n")
     else:
         headings = ["HOST", "PARTS", "RELEASE", "STATE", "SANDBOXES", "LOAD", "MEMORY %", "DISK %", "PROBLEMS"]
-        _print_table([headings, *map(_cells, ordered)])
+        print_table([headings, *map(_cells, ordered)])
     return exit_status([*failures, *(Failed(problem) for report in ordered for problem in report.problems)])

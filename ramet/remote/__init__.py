@@ -1,0 +1,1 @@
+"""Reaching a Ramet over HTTP, for the command line and the Python client."""
