@@ -127,6 +127,13 @@ def _place(root: Path, top: str, entry: Json) -> Path:
     return root / relative
 
 
+def _link_target(top: str, entry: Json) -> str:
+    """The protocol gives it resolved. One that stays within the tree must go on doing so."""
+    target = str(entry["symlinkTarget"])
+    is_within = PurePosixPath(target).is_relative_to(top)
+    return posixpath.relpath(target, posixpath.dirname(entry["path"])) if is_within else target
+
+
 def _fetch(inside: Inside, entry: Json, path: Path, counted: Counted) -> None:
     with replacing(path, durable=False) as file:  # So a copy that fails leaves what was there.
         file.writelines(counted(inside.read(entry["path"])))
@@ -155,7 +162,7 @@ def download(inside: Inside, source: str, target: str) -> None:
                 path.mkdir(exist_ok=True)
             elif kind == "l":
                 path.unlink(missing_ok=True)
-                path.symlink_to(entry["symlinkTarget"])
+                path.symlink_to(_link_target(top["path"], entry))
             elif kind == "-":
                 _fetch(inside, entry, path, counted)
             else:

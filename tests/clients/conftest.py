@@ -41,6 +41,31 @@ def old_python_sdk():
 
 
 @pytest.fixture(scope="session")
+def harnesses():
+    """A Python that they run on, and the directory with their packages."""
+    python, prefix = Path(sys.executable), Settings().cache / "test-python"
+    if sys.version_info[:2] != (3, 12) and not (python := prefix / "bin/python").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("the harnesses need Python 3.12, or micromamba to install it")
+        channel = ["--override-channels", "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", "-qy", "--prefix", prefix, *channel, "python=3.12"], check=True)
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-compile",
+        "--target",
+        ".",
+    ]
+    return python, installed("harnesses", ["requirements-harnesses.txt"], [*pip, "-r", "requirements-harnesses.txt"])
+
+
+@pytest.fixture(scope="session")
 def node_modules():
     version = shutil.which("npm") and subprocess.check_output(["node", "--print", "parseInt(process.versions.node)"])
     if int(version or 0) < 20:

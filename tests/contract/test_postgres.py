@@ -10,7 +10,8 @@ import pytest
 from sqlalchemy import insert, select, text
 from sqlalchemy.exc import DBAPIError
 
-from controlplane.db import schema
+from controlplane.audit import reading
+from controlplane.db import events, schema
 from controlplane.db.database import CommitUnknown, DatabaseUnavailable
 from controlplane.db.opening import check_postgres, open_database
 from ramet.config import Settings
@@ -201,3 +202,22 @@ async def test_the_password_may_be_in_a_file_and_no_error_shows_it(postgres, tmp
     with pytest.raises(SetupError, match="password authentication failed") as raised:
         await check(postgres.url().replace(postgres.password, wrong), database_timeout_s=2)
     assert wrong not in str(raised.value)
+
+
+async def test_a_follower_of_the_audit_trail_misses_no_event_that_commits_late(postgres, connect):
+    database = await connect(postgres.new_database())
+    has_its_id, may_commit = threading.Event(), threading.Event()
+
+    def slow(db):
+        events.add_of_run(db, "default", "slow", "run_opened")
+        has_its_id.set()
+        may_commit.wait(60)
+
+    writing = asyncio.create_task(database.run(slow))
+    await asyncio.to_thread(has_its_id.wait, 60)
+    await database.run(events.add_of_run, "default", "quick", "run_opened")
+    reader = asyncio.create_task(reading.forward(database, "default", events.Filter(), 0, 10))
+    await asyncio.wait([reader], timeout=0.5)
+    may_commit.set()
+    await writing
+    assert [each.run for each in (await reader).events] == ["slow", "quick"]

@@ -11,6 +11,7 @@ from e2b import Sandbox, SandboxState, TimeoutException
 
 from hostagent import host
 from ramet.blame import blame_of
+from ramet.client import Ramet
 from tests.e2e.conftest import point_sdk_at, remove_everything
 from tests.e2e.helpers import count, fork, out, start_counter
 from tests.installed import ON_HOST
@@ -139,3 +140,15 @@ def test_the_death_of_a_worker_restarts_the_agent_and_loses_no_sandbox(services)
     assert (agent.stop(), len(left), any(map(is_alive, left))) == (0, 3, False)
     agent.start(agent_workers=0)
     assert count(sandbox) == 2
+
+
+def test_what_a_worker_serves_is_in_the_audit_trail_even_if_the_control_plane_is_killed(services):
+    sandbox = Sandbox.create(envs={"TOKEN": "hushhush"})
+    for number in range(3):
+        out(sandbox, f"echo $TOKEN {number}")
+    sandbox.files.write("file", "x")
+    services.plane.stop(signal.SIGKILL)
+    services.plane.start()
+    events = [each for each in Ramet().events(sandbox=sandbox) if each.kind != "command_running"]
+    assert [each.kind for each in events] == ["created", "command", "command", "command", "upload"]
+    assert events[3].detail["stdout"] == "${TOKEN} 2\n"
