@@ -151,7 +151,8 @@ builds = Table(
     *(Column(name, BigInteger, nullable=False) for name in ("created_at", "updated_at")),
     *(Column(name, Text) for name in ("host_id", "worker_id")),
     Index("builds_by_template", "template_id", "created_at", "id"),
-    Index("builds_by_age", "team_id", "created_at", "id"),
+    # With the team first, SQLite would take it for counting a team's unfinished builds too.
+    Index("builds_by_age", "created_at", "id", "team_id"),
     Index("builds_by_turn", "state", "lane", "created_at", "team_id"),
 )
 

@@ -1,7 +1,7 @@
 """The user's config file: which Ramet to reach, and what to create by default. docs/cli.md describes it."""
 
-import codecs
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -30,17 +30,8 @@ def path_of(settings: Settings) -> Path:
 
 
 def _text(data: bytes) -> str:
-    """Notepad and PowerShell write UTF-16, UTF-8 with a mark, or the machine's own code page."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a") + "\n"
+    """Notepad and PowerShell write UTF-16, or UTF-8 with a mark. JSON's rule tells those apart in TOML too."""
+    return re.sub(r"\r+\n?", "\n", data.decode(json.detect_encoding(data), errors="replace")) + "\n"
 
 
 def _line_of(text: str, key: str) -> int:

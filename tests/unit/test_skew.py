@@ -17,7 +17,7 @@ from ramet.network_policy import NetworkPolicy
 from tests.standins import FACTS, Cluster, StandIn, until
 
 # What people write, and in which a misspelt member must be refused. No agent sends or reads these.
-FOR_PEOPLE = {"host_wire", "import_wire", "prefetch_wire", "team_wire"}
+FOR_PEOPLE = {"host_wire", "import_wire", "prefetch_wire", "rollout_wire", "team_wire"}
 NEW = {"from_a_later_release": {"any": [1]}}
 
 

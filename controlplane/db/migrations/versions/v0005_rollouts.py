@@ -11,7 +11,7 @@ compatible = True
 
 _TOTALS = ("seconds", "cpu_seconds", "memory_mb_seconds")
 _INDEXES = {
-    "builds_by_age": ("builds", ["team_id", "created_at", "id"]),
+    "builds_by_age": ("builds", ["created_at", "id", "team_id"]),
     "ix_events_at": ("events", ["at"]),
     "events_by_team": ("events", ["team_id", "id"]),
     "events_by_kind": ("events", ["team_id", "kind", "id"]),
