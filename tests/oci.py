@@ -255,6 +255,16 @@ def _debian_layer():
     )
 
 
+def gnu(*names):
+    """A layer for `debian()`, with these programs of this machine's in place of busybox's."""
+    programs = [shutil.which(name) for name in names]
+    libraries = {name for each in programs for name in re.findall(r"\s(?:/usr)?(/lib\S+)", _output("ldd", each))}
+    return layer(
+        *(file(f"usr/bin/{Path(each).name}", Path(each).read_bytes(), 0o755) for each in programs),
+        *(file(f"usr{name}", Path(name).read_bytes(), 0o755) for name in sorted(libraries)),
+    )
+
+
 def debian(**config):
     """Debian's bash, glibc and /etc/profile (which replaces PATH) in a merged /usr. Other programs are busybox's."""
     return Image((_debian_layer(),), config)

@@ -44,7 +44,10 @@ def service(base_image, tmp_path_factory):
     with Registry(directory / "registry") as registry:
         server = Server(directory, uplink="none", warm_pool=0, **registry.settings)
         try:
-            yield server.start(), registry.push("tasks/shell:1", oci.debian())
+            yield (
+                server.start(),
+                registry.push("tasks/shell:1", oci.debian().adding(oci.gnu("install", "tar", "timeout"))),
+            )
         finally:
             server.close()
             shutil.rmtree(directory)
