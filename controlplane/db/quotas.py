@@ -88,5 +88,7 @@ def check_run(
     if starting and any(limit is not None for limit in most):
         more = (len(starting), sum(size.memory_mb for size in starting), sum(size.cpu_count for size in starting))
         names = ("running sandboxes", "MiB of memory in running sandboxes", "CPUs in running sandboxes")
+        # E2B's words, on which Harbor waits for a place and does not fail the trial.
+        cure = "That is past its maximum number of concurrent sandboxes. Kill or pause some"
         for limit, used, added, what in zip(most, _running(db, team_id, run), more, names, strict=True):
-            _within(limit, used, added, what, "Kill or pause some", "run" if run else "team")
+            _within(limit, used, added, what, cure, "run" if run else "team")

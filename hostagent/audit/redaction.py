@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
 SHORTEST_VALUE = 4
 """Shorter ones, such as 1, are in all text. They are hidden only after their names."""
@@ -84,8 +85,8 @@ class Secrets:
     def redactor(self, own: Mapping[str, str], given: Mapping[str, str], argv: Iterable[str] = ()) -> Redactor:
         """`own` are the sandbox's variables, and `given` a command's."""
         assigned = (found for word in argv for found in _ASSIGNED.finditer(word.encode(errors="replace")))
-        new = _named((found[1].decode(), found[2].strip(b"\"'")) for found in assigned)
-        new = dict([*new.items()][:REMEMBERED_PIECES]) | _of(given)
+        new = _named((found[1].decode(), found[2].strip(b"\"'")) for found in islice(assigned, REMEMBERED_PIECES))
+        new |= _of(given)
         known = self._earlier | new
         if new:
             self._earlier = dict([*known.items()][-REMEMBERED_PIECES:])

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import structlog
 from prometheus_client.core import Metric
@@ -28,7 +28,7 @@ log = structlog.get_logger()
 WORKER_MODULE = "hostagent.workers.worker"
 CPUS_FOR_A_WORKER = 16
 EXIT_WAIT_S = 5
-METRICS_WAIT_S = 5
+ANSWER_WAIT_S = 5
 
 
 class _Worker:
@@ -150,8 +150,10 @@ class Crew:
             await sandbox.guest.channel.ask(WorkerSide.catch_up)
 
     async def hear_out(self) -> None:
-        """Returns once every worker has told all that it has."""
-        await asyncio.gather(*(worker.channel.ask(WorkerSide.catch_up) for worker in self._workers))
+        """Returns once every worker has told all that it has, unless one is stuck."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ANSWER_WAIT_S):
+                await asyncio.gather(*(worker.channel.ask(WorkerSide.catch_up) for worker in self._workers))
 
     @asynccontextmanager
     async def withheld(self, sandbox: Sandbox) -> AsyncIterator[None]:
@@ -169,6 +171,6 @@ class Crew:
 
     async def metrics(self) -> list[Metric]:
         """It fails unless all answer, since a sum that fell would be taken for a restart."""
-        async with asyncio.timeout(METRICS_WAIT_S):
+        async with asyncio.timeout(ANSWER_WAIT_S):
             counted = await asyncio.gather(*(worker.channel.ask(WorkerSide.metrics) for worker in self._workers))
         return [family for families in counted for family in families]

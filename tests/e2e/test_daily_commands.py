@@ -17,7 +17,10 @@ import pytest
 from e2b import Sandbox
 
 from ramet.ids import new_id
+from tests import oci
+from tests.e2e.catalogue import SMALL
 from tests.e2e.helpers import count, listed, out, start_counter
+from tests.registry import Registry
 from tests.server import eventually
 
 RAMET = [sys.executable, "-m", "ramet"]
@@ -206,6 +209,23 @@ def test_snapshots_are_shown_as_a_tree_and_runs_are_checkpointed_and_killed(rame
     assert say("runs", "show", name).splitlines()[-1].split()[:2] == ["c1", "1"]
     run("runs", "rm", name)
     assert (name in say("runs", "ls"), listed(), Sandbox.list_snapshots().next_items()) == (False, [], [])
+
+
+def test_templates_are_pulled_built_from_a_dockerfile_listed_and_removed(own_ramet, tmp_path):
+    with Registry(tmp_path / "registry") as registry:
+        ramet = own_ramet(uplink="none", **SMALL, **registry.settings)
+        image = registry.push("tools:1", oci.busybox())
+        (context := tmp_path / "context").mkdir()
+        (context / "greeting").write_text("hello")
+        dockerfile = f"FROM {image}\r\nCOPY greeting /greeting\r\nRUN echo ' there' >>/greeting\r\n"
+        (context / "Dockerfile").write_bytes(dockerfile.encode("utf-8-sig"))
+        run("templates", "pull", image, "pulled")
+        assert b"RUN echo" in run("templates", "build", "built", context).stderr
+    assert say("exec", say("create", "built"), "cat /greeting") == "hello there"
+    run("templates", "rm", "pulled")
+    assert [each["aliases"] for each in objects("templates", "ls")] == [["base"], ["built"]]
+    assert b"--file" in run("templates", "build", "other", tmp_path / "registry", status=1).stderr
+    assert json.loads(ramet.cli("hosts", "ls", "--json").stdout)["sandboxes"] == 1
 
 
 def test_completion_and_a_config_file_from_windows(ramet, sandbox, tmp_path):
