@@ -1,7 +1,12 @@
 """Creates, pauses and resumes. Each of Ramet's samples is taken next to one of its baseline."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from e2b import Sandbox
+
+from hostagent.snapshots.manifest import Manifest
 from ramet.cli.bench.session import PATIENCE_S, Session, first_command
 
 
@@ -30,21 +35,29 @@ def cold_boots(session: Session) -> None:
         session.add("cold_boot_ms", own.bare.run(own.bare.cold_boot(own.booted)))
 
 
-def pauses(session: Session) -> None:
-    """Of a sandbox that has run one command."""
+@contextmanager
+def _paused(session: Session) -> Iterator[tuple[Sandbox, Manifest | None]]:
+    """One that has run one command, and in a Ramet of our own its pause."""
     own = session.inside
-    for _ in session.rounds("Pauses and resumes", session.scale.half):
-        with session.create() as sandbox:
-            first_command(sandbox)
-            session.settle()
-            known = own.service.stored() if own else {}
-            began = time.perf_counter()
-            sandbox.pause(request_timeout=PATIENCE_S)
-            session.add("pause_ms", time.perf_counter() - began)
-            session.settle()
-            if own:
-                session.add("bare_resume_ms", own.bare.run(own.bare.restore(own.service.next_stored(known), 1)))
-                session.settle()
+    with session.create() as sandbox:
+        first_command(sandbox)
+        session.settle()
+        known = own.service.stored() if own else {}
+        began = time.perf_counter()
+        sandbox.pause(request_timeout=PATIENCE_S)
+        session.add("pause_ms", time.perf_counter() - began)
+        session.settle()
+        yield sandbox, own.service.next_stored(known) if own else None
+
+
+def pauses(session: Session) -> None:
+    """Each side restores a pause of its own. Whichever went second would find the page cache filled by the first."""
+    for _round in session.rounds("Pauses and resumes", session.scale.half):
+        if own := session.inside:
+            with _paused(session) as (_, pause):
+                assert pause is not None
+                session.add("bare_resume_ms", own.bare.run(own.bare.restore(pause, 1)))
+        with _paused(session) as (sandbox, _):
             began = time.perf_counter()
             first_command(sandbox.connect(timeout=session.lifetime_s, request_timeout=PATIENCE_S))
             session.add_start("resume_ms", time.perf_counter() - began)

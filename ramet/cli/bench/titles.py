@@ -24,7 +24,7 @@ MEASURES = {
     "cold_boot_ms": "cold boot",
     "pause_ms": "pause",
     "resume_ms": "resume, to the first command's result",
-    "bare_resume_ms": "  bare restore of the same pause",
+    "bare_resume_ms": "  bare restore of a like pause",
     "fork_16_ms": "fork of 16, to all 16 answering",
     "bare_16_restores_ms": "  16 bare restores at once",
     "fork_16_large_ms": "fork of 16, 2 GiB VM",
