@@ -82,6 +82,7 @@ class Node(Message):
     reward: float | None
     labels: dict[str, str]
     children: int = 0
+    """Without the baselines that were started only to be listed."""
     children_reward: float | None = None
     """The mean of those that have one."""
 

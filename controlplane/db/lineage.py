@@ -85,7 +85,9 @@ def _row(db: Connection, team_id: str, sandbox_id: str) -> Row[Any]:
 
 
 def _nodes(db: Connection, team_id: str, rows: Sequence[Row[Any]]) -> list[Node]:
-    counting = select(_C.parent_id, func.count(), func.avg(_C.reward)).group_by(_C.parent_id)
+    counting = (
+        select(_C.parent_id, func.count(), func.avg(_C.reward)).where(_C.origin != "baseline").group_by(_C.parent_id)
+    )
     below = db.execute(counting.where(_C.team_id == team_id, _C.parent_id.in_([row.sandbox_id for row in rows])))
     families = {name: {"children": count, "children_reward": mean} for name, count, mean in below}
 
