@@ -1,11 +1,9 @@
 """What this host tells the scheduler of itself and of its snapshots."""
 
-import os
-import time
 from collections import OrderedDict
-from pathlib import Path
 
 from hostagent.admission import Admission
+from hostagent.cpus import IdleCpus
 from hostagent.engines.base import Engine
 from hostagent.snapshots.manifest import HostClass, Manifest
 from ramet.config import Settings
@@ -14,7 +12,6 @@ from ramet.wire import Abilities, HostFacts, SnapshotStatus
 
 MAX_HOLDS = 64
 """Every control plane reads every host's list, so it has to be short."""
-SHORTEST_SAMPLE_S = 0.5
 
 
 def base_layer(manifest: Manifest) -> str:
@@ -30,37 +27,11 @@ def abilities(settings: Settings, engine: Engine, here: HostClass) -> Abilities:
     )
 
 
-def _cpu_ticks(cpus: set[int]) -> tuple[int, int]:
-    """Idle ones, and all. The columns after the eighth, for guests, are part of the first two."""
-    idle = total = 0
-    for line in Path("/proc/stat").read_text().splitlines():
-        name, _, columns = line.partition(" ")
-        if name.startswith("cpu") and name != "cpu" and int(name[3:]) in cpus:
-            ticks = [int(column) for column in columns.split()[:8]]
-            idle, total = idle + ticks[3] + ticks[4], total + sum(ticks)
-    return idle, total
-
-
-class _IdleCpus:
-    def __init__(self, cpus: set[int]) -> None:
-        self._cpus, self._idle = cpus, float(len(cpus))
-        self._at, self._ticks = time.monotonic(), _cpu_ticks(cpus)
-
-    def lately(self) -> float:
-        """The mean between the last two looks."""
-        if time.monotonic() - self._at >= SHORTEST_SAMPLE_S:
-            before, self._ticks, self._at = self._ticks, _cpu_ticks(self._cpus), time.monotonic()
-            if (elapsed := self._ticks[1] - before[1]) > 0:
-                self._idle = round(len(self._cpus) * max(self._ticks[0] - before[0], 0) / elapsed, 2)
-        return self._idle
-
-
 class Reporter:
     def __init__(self, settings: Settings, engine: Engine, host_class: HostClass) -> None:
         self._settings, self._engine = settings, engine
         self._abilities = abilities(settings, engine, host_class).model_dump()
-        cpus = os.sched_getaffinity(0)
-        self._cpu_count, self._idle = len(cpus), _IdleCpus(cpus)
+        self._idle = IdleCpus()
         self._holds = OrderedDict[str, None]()  # Least recently used first, as in the caches that it stands for.
 
     def note(self, manifest: Manifest) -> None:
@@ -85,7 +56,7 @@ class Reporter:
     def facts(self, admission: Admission) -> HostFacts:
         return HostFacts(
             **self._abilities,
-            cpu_count=self._cpu_count,
+            cpu_count=self._idle.count,
             idle_cpus=self._idle.lately(),
             memory_mb=admission.total_mb,
             promisable_mb=admission.promisable_mb,

@@ -36,7 +36,8 @@ def _fork(session: Session, stack: ExitStack, parent: Sandbox, count: int) -> li
     names = [result["sandbox"]["sandboxID"] for result in answer.raise_for_status().json() if result.get("sandbox")]
     children = [stack.enter_context(Sandbox.connect(name, timeout=session.lifetime_s)) for name in names]
     if len(children) < count:
-        raise RametError(f"The host took {len(children)} of {count} sandboxes. Lower --crowd.")
+        cause = next(result["error"]["message"] for result in answer.json() if result.get("error"))
+        raise RametError(f"The host took {len(children)} of {count} sandboxes. Lower --crowd. {cause}")
     return children
 
 
