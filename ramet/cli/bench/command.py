@@ -1,5 +1,6 @@
 """`ramet bench` and its flags."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -45,6 +46,8 @@ def bench(
     from ramet.cli.bench.elsewhere import Elsewhere
     from ramet.cli.bench.session import Scale
 
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Or its services and their VMs would be left running.
+        signal.signal(number, signal.default_int_handler)
     groups = {*(only or ()), *(OF_A_CLUSTER if cluster else ())}
     scale, where = Scale(rounds, crowd), run.Output(json, output, compare or ())
     if url is not None:
