@@ -247,4 +247,3 @@ class Runs:
         await self._background.close()
         self.leases.close()
         await self.crew.hear_out()
-        self.journal.close()

@@ -37,12 +37,10 @@ class Journal:
 
     def __init__(self, directory: Path, most_bytes: int) -> None:
         self._directory, self._most_bytes = directory, most_bytes
-        with suppress(OSError):  # On a full disk. The first entry tries again.
-            directory.mkdir(mode=0o700, exist_ok=True)
         self._sizes = {int(path.name): path.stat().st_size for path in sorted(directory.glob("[0-9]" * 20))}
         self._size = sum(self._sizes.values())
-        self._open: tuple[int, int] | None = None
-        """The name and the descriptor of the segment that is being written."""
+        self._current: int | None = None
+        """The segment that takes the next entry. After any failure that is a new one."""
         self._lost = Counter[str]()
         self.end = max((start + size for start, size in self._sizes.items()), default=0)
 
@@ -67,27 +65,27 @@ class Journal:
     def _append(self, line: bytes) -> bool:
         if self._size >= self._most_bytes:
             return False
+        start, self._current, flags = self._current, None, os.O_WRONLY | os.O_APPEND
         try:
-            if self._open is None:
+            if start is None:
                 self._directory.mkdir(mode=0o700, exist_ok=True)
-                start, line = max(time.time_ns(), self.end), HEADER + line
-                self._open = start, os.open(self._path(start), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-                self._sizes[start] = 0
-            start, descriptor = self._open
+                start, line, flags = max(time.time_ns(), self.end), HEADER + line, flags | os.O_CREAT
+            descriptor = os.open(self._path(start), flags, 0o600)
+        except OSError:
+            return False
+        try:
             written = os.write(descriptor, line)
         except OSError:
-            self._give_up_segment()
+            if start not in self._sizes:
+                self._path(start).unlink(missing_ok=True)
             return False
-        self._sizes[start] += written
-        self._size, self.end = self._size + written, start + self._sizes[start]
-        if written < len(line) or self._sizes[start] >= min(SEGMENT_BYTES, self._most_bytes // 4):
-            self.close()
+        finally:
+            os.close(descriptor)
+        size = self._sizes[start] = self._sizes.get(start, 0) + written
+        self._size, self.end = self._size + written, start + size
+        if written == len(line) and size < min(SEGMENT_BYTES, self._most_bytes // 4):
+            self._current = start
         return written == len(line)
-
-    def _give_up_segment(self) -> None:
-        if self._open and not self._sizes[self._open[0]]:
-            self._remove(self._open[0])
-        self.close()
 
     def _remove(self, start: int) -> None:
         self._size -= self._sizes.pop(start)
@@ -116,8 +114,3 @@ class Journal:
             if lines := segment.readlines(PAGE_BYTES):
                 return lines, start + segment.tell()
         return [], start + self._sizes[start]
-
-    def close(self) -> None:
-        if self._open:
-            os.close(self._open[1])
-            self._open = None

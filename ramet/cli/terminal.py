@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from ramet.blame import Blame
 from ramet.errors import InvalidRequest, RametError
-from ramet.progress import console
+from ramet.progress import complain, console
 from ramet.remote.inside import Ended, Inside, Output, Started
 
 BASH = "/bin/bash"
@@ -23,8 +24,11 @@ INPUT_BYTES = 256 * 1024
 
 def _in_background(work: Callable[[], None]) -> None:
     def quietly() -> None:
-        with suppress(RametError, OSError):  # The command has ended or closed its input, which its output tells.
+        try:
             work()
+        except RametError as error:
+            if error.blame != Blame.WORKLOAD:  # Else the command has ended or closed its input, as its output tells.
+                complain(RametError(f"No more input reaches the command. {error}"))
 
     threading.Thread(target=quietly, daemon=True).start()
 

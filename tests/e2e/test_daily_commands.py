@@ -107,14 +107,14 @@ def test_a_shell_has_a_terminal_that_follows_ours(sandbox):
 
     def sized(rows, columns):
         os.write(ours, b"stty size\n")
-        select.select([ours], [], [], 1)
-        seen.extend(os.read(ours, 4096))
+        while select.select([ours], [], [], 0.5)[0]:
+            seen.extend(os.read(ours, 4096))
         return b"%d %d" % (rows, columns) in seen
 
     fcntl.ioctl(ours, termios.TIOCSWINSZ, struct.pack("4H", 31, 101, 0, 0))
     with started("shell", sandbox.sandbox_id, stdin=theirs, stdout=theirs) as process:
         expect(b"$ ")
-        os.write(ours, b"stty size; sleep 600\n")
+        os.write(ours, b"sh -c 'stty size; exec sleep 600'\n")
         expect(b"31 101")
         os.write(ours, b"\x03")
         expect(b"^C")

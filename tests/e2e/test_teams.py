@@ -23,6 +23,8 @@ BODIES = {
     "/timeout": {"timeout": 1},
     "/network": {"denyOut": ["0.0.0.0/0"]},
     "/paused-retention": {"pausedRetentionSeconds": 1},
+    "/rollback": {"snapshot": "base"},
+    "/close": {"action": "kill"},
     "/builds/{build_id}": {"fromTemplate": "base"},
 }
 
@@ -68,7 +70,16 @@ def test_no_route_shows_or_changes_what_is_another_teams(ramet, sandbox, team):
     link = ramet.http("GET", f"/templates/{name}/files/{FILES}").json()["url"].removeprefix(ramet.url)
     assert ramet.http("PUT", link, content=b"private").is_success
     names = (name, f"default/{name}", template_id, f"{template_id}:default", f"{name}:{build_id}")
-    owned = (f"/sandboxes/{sandbox_id}", f"/templates/{name}", f"/templates/{name}/tags", "/snapshots")
+    run = f"/ramet/v1/runs/{name}"
+    assert ramet.http("PUT", run).is_success and ramet.http("POST", f"{run}/checkpoints/{name}").is_success
+    owned = (
+        run,
+        f"{run}/checkpoints",
+        f"/sandboxes/{sandbox_id}",
+        f"/templates/{name}",
+        f"/templates/{name}/tags",
+        "/snapshots",
+    )
     before = [ramet.http("GET", path).json() for path in owned]
 
     # Routes that name something in their path. The answer must be the one for what does not exist.
@@ -80,11 +91,11 @@ def test_no_route_shows_or_changes_what_is_another_teams(ramet, sandbox, team):
     for method, route in operations(ramet):
         if route.startswith("/admin/"):
             continue
-        if not re.search("{(?!key})", route):
+        if not re.search("{(?!key})", route) or (method, route) == ("PUT", "/ramet/v1/runs/{run}"):
             unnamed.add(f"{method} {route}")
             continue
         body = None if method == "GET" else next((b for end, b in BODIES.items() if route.endswith(end)), {})
-        values = {"sandbox_id": sandbox_id, "build_id": build_id, "key": FILES}
+        values = {"sandbox_id": sandbox_id, "build_id": build_id, "key": FILES, "run": name, "checkpoint": name}
         paths = [route.format(name=each, template=each, **values) for each in names]
         assert method != "GET" or ramet.http(method, paths[0]).is_success, route
         for path in set(paths):
@@ -95,12 +106,19 @@ def test_no_route_shows_or_changes_what_is_another_teams(ramet, sandbox, team):
     def ask(operation, query="", body=None):
         unnamed.discard(operation)
         method, path = operation.split()
-        return other(method, path.format(key=FILES) + query, json=body)
+        return other(method, path.format(key=FILES, run=name) + query, json=body)
 
     for path in ("/sandboxes", "/v2/sandboxes", "/snapshots", "/templates", "/v2/templates"):
         assert ramet.http("GET", path).json()
         for query in ("", f"?template={template_id}&name={template_id}", f"?sandboxID={sandbox_id}"):
             assert ask(f"GET {path}", query).json() == []
+    for path in ("sandboxes", "snapshots", "runs", "builds"):
+        assert ramet.http("GET", f"/ramet/v1/{path}").json()
+        assert ask(f"GET /ramet/v1/{path}").json() == []
+    assert ask("GET /ramet/v1/events").json()["events"] == []
+    assert ask("GET /ramet/v1/events/export", f"?sandbox={sandbox_id}").text == ""
+    assert not any(ask("GET /ramet/v1/overview").json()["latencies"].values())
+    assert ask("PUT /ramet/v1/runs/{run}", body={"max_sandboxes": 0}).is_success
     assert [each["names"] for each in ask("GET /default-templates").json()] == [["base"]]
     own_metrics = f"/sandboxes/metrics?sandbox_ids={sandbox_id}"
     eventually(lambda: ramet.http("GET", own_metrics).json()["sandboxes"], "the sandbox's first metrics")
