@@ -175,7 +175,8 @@ def test_the_compose_stack_serves_sandboxes_and_keeps_them_through_a_crash_and_a
     served = set(
         re.findall(r"^# TYPE (ramet_\w+)", scrape(processes, "controlplane-1") + scrape(processes, host.name), re.M)
     )
-    assert served == set(re.findall(r"`(ramet_\w+)`", (deployments.CHECKOUT / "docs/monitoring.md").read_text()))
+    named = set(re.findall(r"`(ramet_\w+)`", (deployments.CHECKOUT / "docs/monitoring.md").read_text()))
+    assert served == named - {"ramet_monitoring"}  # That one is a group of the inventory.
     assert {"host-1", "host-2"} <= set(processes.run(planes[0], "ramet", "host", "list").stdout.split())
     for container, subjects in ((planes[0], ("Database", "Keys")), (host, ("Store", "Layers", "Address", "Join"))):
         report = processes.run(container, "ramet", "doctor")
