@@ -29,6 +29,7 @@ class Turns:
         """
         await self._places.acquire()
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def begin_to_watch() -> None:
             nonlocal timer
