@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from controlplane.db import catalogue, lineage, quotas, runs, sandboxes
 from controlplane.db.catalogue import Tagged
-from controlplane.db.database import SECOND, now
+from controlplane.db.database import deadline, now
 from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.schema import SYSTEM_TEAM
 from controlplane.db.snapshots import SnapshotRow
@@ -196,5 +196,5 @@ def paused_child_of(parent: SandboxRow, snapshot: SnapshotRow, origin: str, keep
         network_unconfirmed=False,
         started_at=now(),
         ends_at=now(),
-        expires_at=None if keep_s is None else now() + keep_s * SECOND,
+        expires_at=deadline(keep_s),
     )

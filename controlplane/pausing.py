@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from controlplane.db import catalogue, events, quotas, runs, sandboxes, snapshots, transitions
+from controlplane.db import catalogue, events, quotas, runs, sandboxes, snapshots
 from controlplane.db.catalogue import Tagged
-from controlplane.db.database import SECOND, now
+from controlplane.db.database import deadline, now
 from controlplane.db.sandbox_row import SandboxRow
 from controlplane.db.snapshots import SnapshotRow
 from controlplane.fleet.members import Fleet
@@ -74,13 +74,9 @@ def begin_pause(
     return sandboxes.move(db, current, State.PAUSING, **values)
 
 
-def _expiry(retention_s: int | None) -> int | None:
-    return None if retention_s is None else now() + retention_s * SECOND
-
-
 def _at_rest(row: SandboxRow) -> dict[str, int | None]:
     """One in transit keeps its end, and its checkpoint too, as its host may vanish before the upload is done."""
-    return {"checkpoint_id": None, "ends_at": now(), "expires_at": _expiry(row.options.retention_s)}
+    return {"checkpoint_id": None, "ends_at": now(), "expires_at": deadline(row.options.retention_s)}
 
 
 def finish_pause(db: Connection, row: SandboxRow) -> SandboxRow | None:
@@ -104,9 +100,7 @@ def stay_paused(db: Connection, row: SandboxRow) -> SandboxRow | None:
     if (current := _unchanged(db, row)) is None:
         return None
     kept = {"checkpoint_id": current.checkpoint_id} if current.is_at_checkpoint else {}  # Its resume tells of that.
-    if paused := sandboxes.change(db, current, end_code=End.PAUSED, **_at_rest(current) | kept):
-        transitions.record(db, current, paused)
-    return paused
+    return sandboxes.set_down(db, current, end_code=End.PAUSED, **_at_rest(current) | kept)
 
 
 def set_end(db: Connection, row: SandboxRow, ends_at: int) -> SandboxRow | None:
@@ -142,7 +136,7 @@ def undo_pause(db: Connection, row: SandboxRow) -> SandboxRow | None:
 
 def set_retention(db: Connection, row: SandboxRow, retention_s: int | None) -> SandboxRow | None:
     options = row.options.model_copy(update={"retention_s": retention_s}).model_dump()
-    expires_at = _expiry(retention_s) if row.shown_as == "paused" else None
+    expires_at = deadline(retention_s) if row.shown_as == "paused" else None
     if changed := sandboxes.change(db, row, options=options, expires_at=expires_at):
         events.add(db, changed, "retention_set", seconds=retention_s)
     return changed

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
+from ramet.team_wire import Limit
 from ramet.wire import Failure, Message
 
 RUN_KEY = "ramet.run"
@@ -14,7 +15,6 @@ NAME_RULE = "up to 128 letters, digits, dots, - and _, with a letter or a digit 
 MAX_LABELS = 64
 
 Seconds = Annotated[int, Field(ge=1, le=100 * 365 * 24 * 3600)]
-Limit = Annotated[int, Field(ge=0, lt=1 << 53)]
 Closing = Literal["pause", "kill"]
 Standing = Literal["running", "paused", "ended"]
 LabelName = Annotated[str, StringConstraints(pattern=r"^[^\x00]+$", max_length=128)]

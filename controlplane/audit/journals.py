@@ -52,7 +52,7 @@ class Journals:
     async def catch_up(self, host_id: str) -> None:
         """With all that the host has seen by now, if it says so promptly."""
         fleet = self._plane.fleet
-        if host_id in fleet.members and fleet.answers(host_id):
+        if fleet.answers(host_id):
             pulling = self._plane.background.start("copying a journal", self._pull(fleet.host(host_id), fresh=True))
             await asyncio.wait([pulling], timeout=FRESH_WAIT_S)
 

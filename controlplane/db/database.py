@@ -44,6 +44,11 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
+def deadline(seconds: int | None) -> int | None:
+    """That long from now. None is never."""
+    return None if seconds is None else now() + seconds * SECOND
+
+
 def moment(microseconds: int) -> datetime:
     return UNIX_EPOCH + timedelta(microseconds=microseconds)
 

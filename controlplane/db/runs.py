@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, bindparam, case, delete, func, insert, or_, select, update
 
 from controlplane.db import events, lineage, quotas, schema
-from controlplane.db.database import SECOND, moment, now
+from controlplane.db.database import deadline, moment, now
 from controlplane.db.pages import Page, Paging, fetch_page
 from controlplane.db.schema import runs
 from ramet.errors import Conflict, NotFound
@@ -75,28 +75,24 @@ def admit(db: Connection, team_id: str, name: str | None, sizes: Collection[Reso
     quotas.check_run(db, team_id, name, (row.max_sandboxes, row.max_memory_mb, row.max_cpu_count), sizes)
 
 
-def _lease_end(lease_s: int | None) -> int | None:
-    return None if lease_s is None else now() + lease_s * SECOND
-
-
 def open_run(db: Connection, team_id: str, name: str, options: RunOptions) -> None:
     row, given = _ensure(db, team_id, name), options.model_dump(exclude_unset=True)
     if row.closing == "kill":
         raise RunClosed(f"The sandboxes of the run {name} are still being killed. Open it once they are gone.")
-    _set(db, row, state=OPEN, closing=None, lease_ends_at=_lease_end(given.get("lease_s", row.lease_s)), **given)
+    _set(db, row, state=OPEN, closing=None, lease_ends_at=deadline(given.get("lease_s", row.lease_s)), **given)
     events.add_of_run(db, team_id, name, "run_opened", **given)
 
 
 def renew(db: Connection, team_id: str, name: str) -> None:
     if (row := require(db, team_id, name)).state != OPEN:
         raise _closed(row)
-    _set(db, row, lease_ends_at=_lease_end(row.lease_s))
+    _set(db, row, lease_ends_at=deadline(row.lease_s))
 
 
 def close(db: Connection, team_id: str, name: str, action: Closing, state: str | None = None) -> None:
     row = require(db, team_id, name)
     action = "kill" if row.closing == "kill" else action
-    state = state or f"{action.removesuffix('e')}ed"
+    state = state or ("killed" if action == "kill" else "paused")
     _set(db, row, state=state, closing=action, lease_ends_at=None)
     events.add_of_run(db, team_id, name, "run_closed", state=state, action=action)
 

@@ -124,7 +124,7 @@ def change(db: Connection, row: SandboxRow, /, **values: object) -> SandboxRow |
 
 
 def set_down(db: Connection, row: SandboxRow, /, **values: object) -> SandboxRow | None:
-    """Have it paused with no capture, as another snapshot than its own. It may be paused already."""
+    """Have it paused with no capture. It may be paused already."""
     if row.state != State.PAUSED:
         return move(db, row, State.PAUSED, **values)
     if changed := change(db, row, **values):

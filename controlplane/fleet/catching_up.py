@@ -9,7 +9,7 @@ import structlog
 from sqlalchemy import Connection, select, update
 
 from controlplane.db import catalogue, events, lineage, sandboxes, schema, snapshots
-from controlplane.db.database import SECOND, now
+from controlplane.db.database import SECOND, deadline, now
 from controlplane.db.sandbox_row import SandboxRow
 from controlplane.hosts import Host
 from controlplane.moves.leases import Leases
@@ -72,7 +72,7 @@ def _record_pause(db: Connection, sandbox_id: str, host_id: str, pause: Pause, s
         return False
     catalogue.add_snapshot(db, pause.snapshot_id, row.team_id, host_id, row.resources, status.host_class is not None)
     snapshots.record_status(db, pause.snapshot_id, status)
-    expires_at = None if row.options.retention_s is None else now() + row.options.retention_s * SECOND
+    expires_at = deadline(row.options.retention_s)
     # Never in transit, whatever the pause was for: it would be resumed before the host that runs it has reported.
     at_rest = {"state": State.PAUSED, "end_code": End.PAUSED, "ends_at": now(), "expires_at": expires_at}
     _rewrite(db, row, host_id=host_id, epoch=pause.epoch, snapshot_id=pause.snapshot_id, **at_rest)

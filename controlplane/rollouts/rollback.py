@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from controlplane.db import catalogue, events, sandboxes, snapshots
 from controlplane.db.catalogue import Tagged
-from controlplane.db.database import SECOND, now
+from controlplane.db.database import deadline, now
 from controlplane.db.sandbox_row import SandboxRow
 from controlplane.fleet.members import Fleet
 from controlplane.lifecycle import Lifecycle
@@ -49,8 +49,7 @@ def _go_back(db: Connection, seen: SandboxRow, target: Tagged, stay_paused: bool
         "checkpoint_id": None,
     }
     if row.shown_as == "running" and stay_paused:
-        keep_s = row.options.retention_s
-        values |= {"end_code": End.PAUSED, "ends_at": now(), "expires_at": keep_s and now() + keep_s * SECOND}
+        values |= {"end_code": End.PAUSED, "ends_at": now(), "expires_at": deadline(row.options.retention_s)}
     elif row.shown_as == "running":
         values |= {"end_code": End.ROLLED_BACK}
     events.add(db, row, "rolled_back", snapshot=target.full_name)

@@ -70,12 +70,11 @@ class Slots:
             if sender in self._slots and packet.address not in (GUEST_ADDRESS, self._plan.link(sender).slot_address):
                 self._denied.add(sender, packet.protocol, packet.destination)
 
-    def _keep(self, index: int, namespace_fd: int, listeners: _Listeners) -> _Slot:
+    def _keep(self, index: int, namespace_fd: int, listeners: _Listeners) -> None:
         dns, refusals = listeners
         self._slots[index] = _Slot(namespace_fd, DnsRelay(dns, self._plan.dns_servers), refusals)
         if refusals:
             asyncio.get_running_loop().add_reader(refusals, self._hear, refusals, index)
-        return self._slots[index]
 
     async def retire(self) -> None:
         await self._in_hub(self._urgent, self._border.retire)

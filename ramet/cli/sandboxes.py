@@ -60,7 +60,7 @@ def create(
     template, run = template or defaults.template, run or defaults.run
     body = {
         "templateID": template,
-        "timeout": _lifetime(timeout),
+        "timeout": defaults.timeout if timeout is None else timeout,
         "envVars": assignments(env, "--env"),
         "metadata": ({RUN_KEY: run} if run else {}) | assignments(metadata, "--metadata"),
         "cpuCount": cpu_count,
