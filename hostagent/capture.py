@@ -29,6 +29,7 @@ from ramet.wire import Purpose
 
 ANSWER_TIMEOUT_S = 5
 SYNC_TIMEOUT_S = 20
+FORK_SYNC_TIMEOUT_S = 5
 DISK_SYNC_TIMEOUT_S = 300
 # QEMU yields every page written since the restore. Past this much that is copied for nothing, the VM is moved.
 MAX_STALE_BYTES = 128 * MIB
@@ -89,11 +90,9 @@ class Capturer:
         With `stored`, a pause counts only once it is in the blob store.
         """
         async with sandbox.exclusive:
-            await self._get_ready(sandbox, snapshot_id)
-            if purpose != "fork":
-                # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored.
-                await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
-                lap("sync")
+            # A snapshot that is kept must be whole on its disk alone, for the day its memory cannot be restored. And
+            # what a fork's parent leaves unwritten, each child would write to a layer of its own.
+            await self._get_ready(sandbox, snapshot_id, FORK_SYNC_TIMEOUT_S if purpose == "fork" else SYNC_TIMEOUT_S)
             await sandbox.machine.vm.prepare_save()
             lap("prepare")
             try:
@@ -108,14 +107,15 @@ class Capturer:
         """Like `capture`, of the files alone. It needs the guest's answer, as its memory may hold unwritten data."""
         async with sandbox.exclusive:
             machine, storage = sandbox.machine, self._storage
-            await self._get_ready(sandbox, snapshot_id)
+            if not await self._get_ready(sandbox, snapshot_id, DISK_SYNC_TIMEOUT_S):
+                raise GuestUnresponsive("The guest did not write out its files, so they were not captured.")
             frozen = False
             try:
-                if synced := await _answers(sandbox.guest.sync(), DISK_SYNC_TIMEOUT_S):
-                    frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
-                if not synced:
-                    raise GuestUnresponsive("The guest did not write out its files, so they were not captured.")
-                lap("sync")
+                frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+                lap("freeze")
+                if frozen:  # For what the workload has written meanwhile.
+                    await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
+                    lap("sync")
                 await machine.vm.pause()
                 lap("stop")
                 await machine.seal_disk()
@@ -145,15 +145,21 @@ class Capturer:
         await (snapshots.upload if stored else snapshots.persist)(snapshot_id)
         lap("upload" if stored else "persist")
 
-    async def _get_ready(self, sandbox: Sandbox, snapshot_id: str) -> None:
+    async def _get_ready(self, sandbox: Sandbox, snapshot_id: str, sync_timeout_s: float) -> bool:
+        """Says whether the guest wrote out its files."""
         lap("queue")
         sandbox.check_running()
         if snapshot_id in self._storage.snapshots:
             raise Conflict(f"Snapshot {snapshot_id} exists already.")
         await self._storage.require_room()
         await self._storage.squasher.catch_up(sandbox.machine.root.lowers)
+        lap("prepare")
+        # First, since staging flushes the host's cache of the disk, which would otherwise be left for the stop.
+        synced = await _answers(sandbox.guest.sync(), sync_timeout_s)
+        lap("sync")
         await sandbox.machine.stage_disk()
         lap("prepare")
+        return synced
 
     async def _capture(
         self, sandbox: Sandbox, snapshot_id: str, purpose: Purpose, require_answer: bool, end: End, stored: bool
