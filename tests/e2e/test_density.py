@@ -79,15 +79,6 @@ def test_the_hosts_cache_of_what_a_sandbox_writes_is_bounded(services):
     assert out(sandbox, "dd if=file iflag=direct bs=1M status=none | md5sum") == digest
 
 
-def test_children_do_not_each_write_out_what_their_parent_had_left_unwritten(services):
-    parent = Sandbox.create()
-    digest = out(parent, "head -c 16M /dev/urandom | tee file | md5sum")
-    (child,) = fork(parent)
-    assert out(child, "sync; dd if=file iflag=direct bs=1M status=none | md5sum") == digest
-    upper = services.agent.home / "host/layers" / record_of(services.agent, child)["upper"]["id"]
-    assert upper.stat().st_size < 8 << 20
-
-
 def test_each_operation_tells_its_phases_in_the_log_and_in_metrics(services):
     sandbox = Sandbox.create()
     fork(sandbox)
@@ -120,3 +111,12 @@ def test_each_operation_tells_its_phases_in_the_log_and_in_metrics(services):
     metrics = httpx.get(f"http://127.0.0.1:{services.agent.settings['monitor_port']}/metrics", trust_env=False).text
     counted = re.findall(r'ramet_phase_seconds_count\{operation="fork",phase="(\w+)",service="hostagent"\} 1', metrics)
     assert counted == list(captured["phases_ms"]) and "\nramet_stop_seconds_count 2" in metrics
+
+
+def test_children_do_not_each_write_out_what_their_parent_had_left_unwritten(services):
+    parent = Sandbox.create()
+    digest = out(parent, "head -c 16M /dev/urandom | tee file | md5sum")
+    (child,) = fork(parent)
+    assert out(child, "sync; dd if=file iflag=direct bs=1M status=none | md5sum") == digest
+    upper = services.agent.home / "host/layers" / record_of(services.agent, child)["upper"]["id"]
+    assert upper.stat().st_size < 8 << 20

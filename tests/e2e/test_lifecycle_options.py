@@ -85,7 +85,8 @@ def test_metrics_follow_the_workload_and_logs_outlast_the_sandbox(ramet, sandbox
     assert (idle.cpu_count, 400 << 20 < idle.mem_total < 512 << 20, idle.disk_total > 7 << 30) == (1, True, True)
     out(sandbox, "head -c 32M /dev/zero | tee /dev/shm/held >written; sync")
     spinning = sandbox.commands.run("while :; do :; done", background=True)
-    busy = eventually(lambda: [metric for metric in sandbox.get_metrics() if metric.cpu_used_pct > 80])[-1]
+    # The first sample's share of CPU is that since the template's boot.
+    busy = eventually(lambda: [metric for metric in sandbox.get_metrics()[1:] if metric.cpu_used_pct > 80])[-1]
     assert busy.disk_used - idle.disk_used >= 32 << 20
     assert busy.mem_used - idle.mem_used >= 24 << 20
     assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
