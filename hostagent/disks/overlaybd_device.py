@@ -173,7 +173,8 @@ class OverlaybdDevice:
         used = 0
         for path in self._config["upper"].values():
             with suppress(FileNotFoundError):  # The disk is being closed.
-                used += Path(path).stat().st_size - lsmt.HEADER_SIZE
+                # Each second for every sandbox, and a Path would cost several times what the call does.
+                used += os.stat(path).st_size - lsmt.HEADER_SIZE  # noqa: PTH116
         if used > quota_mb * MIB:
             return f"it wrote over {quota_mb} MiB to its disk since its last snapshot (RAMET_UPPER_QUOTA_MB)"
         return self._fault
