@@ -163,8 +163,10 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
 
     def fill(leave_mb):
         with (home / "filler").open("ab") as filler:
-            if excess := psutil.disk_usage(str(home)).free - (leave_mb << 20):
-                os.posix_fallocate(filler.fileno(), filler.tell(), excess)
+            while (excess := psutil.disk_usage(str(home)).free - (leave_mb << 20)) > 0:
+                with suppress(OSError):  # Ramet may have taken some of the room meanwhile.
+                    return os.posix_fallocate(filler.fileno(), filler.tell(), excess)
+        return None
 
     writer, bystander, doomed = Sandbox.create(), Sandbox.create(), Sandbox.create()
     start_counter(bystander)
