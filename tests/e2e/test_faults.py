@@ -1,5 +1,6 @@
 """Each fault gets an error that names it, harms no other sandbox and leaves nothing behind."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -164,9 +165,12 @@ def test_a_full_host_disk_loses_nothing(small_disk, own_ramet):
     def fill(leave_mb):
         with (home / "filler").open("ab") as filler:
             while (excess := psutil.disk_usage(str(home)).free - (leave_mb << 20)) > 0:
-                with suppress(OSError):  # Ramet may have taken some of the room meanwhile.
-                    return os.posix_fallocate(filler.fileno(), filler.tell(), excess)
-        return None
+                try:
+                    os.posix_fallocate(filler.fileno(), filler.tell(), excess)
+                    break
+                except OSError as error:
+                    if error.errno != errno.ENOSPC:  # Ramet may have taken some of the room meanwhile.
+                        raise
 
     writer, bystander, doomed = Sandbox.create(), Sandbox.create(), Sandbox.create()
     start_counter(bystander)
