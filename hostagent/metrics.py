@@ -12,6 +12,7 @@ from ramet.wire import Metric
 INTERVAL_S = 5
 FRESH_US = 1_000_000
 ANSWER_TIMEOUT_S = 3
+FIRST_WINDOW_S = 0.25
 
 
 class Sampler:
@@ -36,9 +37,13 @@ class Sampler:
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT_S):
                 now = await sandbox.guest.metrics()
+                if sandbox not in self._ticks:  # The guest has counted since its template booted.
+                    self._ticks[sandbox] = (now.cpu_busy, now.cpu_total)
+                    await asyncio.sleep(FIRST_WINDOW_S)
+                    now = await sandbox.guest.metrics()
         except (TimeoutError, RametError):
             return
-        (busy, total), self._ticks[sandbox] = self._ticks.get(sandbox, (0, 0)), (now.cpu_busy, now.cpu_total)
+        (busy, total), self._ticks[sandbox] = self._ticks[sandbox], (now.cpu_busy, now.cpu_total)
         share = (now.cpu_busy - busy) / (now.cpu_total - total) if now.cpu_total > total else 0
         metric = Metric(
             at=time.time_ns() // 1000,

@@ -1,5 +1,6 @@
 """The routes for a sandbox's metrics and logs, which its host remembers."""
 
+import asyncio
 import json
 from typing import Annotated, Literal, get_args
 
@@ -60,6 +61,16 @@ def routes(plane: Plane, authenticate: Authenticate) -> APIRouter:
     async def metrics_of(team: str, sandbox_id: str) -> list[Metric]:
         return _METRICS.validate_json(await remembered(await lifecycle.get(team, sandbox_id), "metrics"))
 
+    async def latest_of(team: str, sandbox_id: str) -> list[Metric]:
+        try:
+            return (await metrics_of(team, sandbox_id))[-1:]
+        except NotFound:
+            return []
+        except HostUnreachable:
+            if not plane.fleet.is_cluster:  # There, one host must not hide the sandboxes of all the others.
+                raise
+            return []
+
     async def lines_of(team: str, sandbox_id: str) -> list[LogLine]:
         """Also of a sandbox that has ended."""
         row = await plane.database.read(sandboxes.get, sandbox_id)
@@ -69,18 +80,11 @@ def routes(plane: Plane, authenticate: Authenticate) -> APIRouter:
 
     @router.get("/sandboxes/metrics")
     async def latest_metrics(team: Team, sandbox_ids: Annotated[list[str], Query()]) -> Json:
-        names, latest = {name for given in sandbox_ids for name in given.split(",")}, {}
+        names = {name for given in sandbox_ids for name in given.split(",")}
         if len(names) > MAX_SANDBOX_IDS:
             raise InvalidRequest(f"sandbox_ids can name up to {MAX_SANDBOX_IDS} sandboxes.")
-        for name in names:
-            try:
-                latest[name] = _metric((await metrics_of(team, name))[-1])
-            except (NotFound, IndexError):
-                continue
-            except HostUnreachable:
-                if not plane.fleet.is_cluster:  # There, one host must not hide the sandboxes of all the others.
-                    raise
-        return {"sandboxes": latest}
+        latest = await asyncio.gather(*(latest_of(team, name) for name in names))
+        return {"sandboxes": {name: _metric(found[0]) for name, found in zip(names, latest, strict=True) if found}}
 
     @router.get("/sandboxes/{sandbox_id}/metrics")
     async def metrics(team: Team, sandbox_id: str, start: Moment = None, end: Moment = None) -> list[Json]:

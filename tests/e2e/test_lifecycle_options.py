@@ -80,13 +80,19 @@ def test_an_idempotency_key_makes_one_sandbox_however_often_it_is_sent(ramet):
     assert len(fork(made[0], 2)) == 2
 
 
+def test_the_first_metric_is_of_the_present_and_not_of_the_time_since_boot(sandbox):
+    out(sandbox, "timeout 3 sh -c 'while :; do :; done'; true")
+    (child,) = fork(sandbox)
+    out(child, "true")
+    assert child.get_metrics()[0].cpu_used_pct < 50
+
+
 def test_metrics_follow_the_workload_and_logs_outlast_the_sandbox(ramet, sandbox):
     (idle,) = sandbox.get_metrics()
     assert (idle.cpu_count, 400 << 20 < idle.mem_total < 512 << 20, idle.disk_total > 7 << 30) == (1, True, True)
     out(sandbox, "head -c 32M /dev/zero | tee /dev/shm/held >written; sync")
     spinning = sandbox.commands.run("while :; do :; done", background=True)
-    # The first sample's share of CPU is that since the template's boot.
-    busy = eventually(lambda: [metric for metric in sandbox.get_metrics()[1:] if metric.cpu_used_pct > 80])[-1]
+    busy = eventually(lambda: [metric for metric in sandbox.get_metrics() if metric.cpu_used_pct > 80])[-1]
     assert busy.disk_used - idle.disk_used >= 32 << 20
     assert busy.mem_used - idle.mem_used >= 24 << 20
     assert sandbox.get_metrics(end=datetime.now(UTC) - timedelta(hours=1)) == []
