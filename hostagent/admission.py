@@ -1,12 +1,12 @@
 """Decides whether one more sandbox fits on this host."""
 
-from hostagent import host
+from hostagent.allowance import Allowance
 from ramet.config import Settings
 from ramet.errors import NoCapacity
 from ramet.tasks import Lease
 from ramet.wire import Resources
 
-# What a sandbox takes from the host soon after it starts, before MemAvailable shows it.
+# What a sandbox takes from the host soon after it starts, before the kernel's figures show it.
 STARTING_COST_MB = 48
 # More sandboxes grow faster, so by default the reserve is a share of the host.
 RESERVED_SHARE, LEAST_RESERVE_MB = 1 / 32, 256
@@ -14,8 +14,8 @@ RESERVED_SHARE, LEAST_RESERVE_MB = 1 / 32, 256
 
 class Admission:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self.total_mb = host.memory_mb("MemTotal")
+        self._settings, self._allowance = settings, Allowance.of_vms(settings)
+        self.total_mb = self._allowance.total_mb
         self.promisable_mb = int(self.total_mb * settings.memory_overcommit)
         given_mb, usual_mb = settings.memory_reserve_mb, max(LEAST_RESERVE_MB, int(self.total_mb * RESERVED_SHARE))
         self._reserve_mb = usual_mb if given_mb is None else given_mb
@@ -23,15 +23,15 @@ class Admission:
 
     def short_mb(self) -> int:
         """Above zero from twice the reserve down, so that memory is taken back before any start is refused."""
-        return 2 * self._reserve_mb - host.memory_mb("MemAvailable")
+        return 2 * self._reserve_mb - self._allowance.available_mb()
 
     def spare_mb(self) -> int:
         """What is left once the reserve and one more start are taken off. Below zero, the next start is refused."""
-        return host.memory_mb("MemAvailable") - self._reserve_mb - STARTING_COST_MB
+        return self._allowance.available_mb() - self._reserve_mb - STARTING_COST_MB
 
     def admit(self, resources: Resources, others_starting: int) -> Lease:
         settings, size_mb, limit_mb = self._settings, resources.memory_mb, self.promisable_mb
-        spare_mb = host.memory_mb("MemAvailable") - others_starting * STARTING_COST_MB
+        spare_mb = self._allowance.available_mb() - others_starting * STARTING_COST_MB
         if self.sandbox_count >= settings.max_sandboxes:
             raise NoCapacity(
                 f"The host runs {self.sandbox_count} sandboxes, which is RAMET_MAX_SANDBOXES. Kill or pause some."

@@ -8,7 +8,6 @@ import math
 import time
 from contextlib import AsyncExitStack
 
-from hostagent import host
 from hostagent.admission import Admission
 from hostagent.builds.cache import Stage
 from hostagent.builds.job import Job
@@ -66,7 +65,7 @@ class Workshop:
             try:
                 return self._admission.admit(resources, 0)
             except NoCapacity as refusal:
-                if time.monotonic() >= deadline or resources.memory_mb > host.memory_mb("MemTotal"):
+                if time.monotonic() >= deadline or resources.memory_mb > self._admission.total_mb:
                     raise
                 if not told:
                     self._job.log(f"Waiting for room, for up to RAMET_BUILD_CAPACITY_WAIT_S. {refusal}", "warn")

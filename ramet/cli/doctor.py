@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from hostagent import host, parts, programs
+from hostagent.allowance import Allowance
 from hostagent.disks import quota, tcmu
 from hostagent.disks.base import Disks
 from hostagent.disks.overlaybd_api import Daemon
@@ -156,7 +157,7 @@ async def _of_a_host(settings: Settings) -> AsyncIterator[Finding]:
         guestd_path()
         return Finding("ok", "Processor", f"{os.cpu_count()} x {host.cpu_model()}")
 
-    available_mb = host.memory_mb("MemAvailable")
+    available_mb = Allowance.of_vms(settings).available_mb()
     yield Finding("ok" if available_mb >= WANTED_MEMORY_MB else "limited", "Memory", f"{available_mb} MiB available")
     yield _home(settings)
     yield _programs(settings)

@@ -7,12 +7,11 @@ import httpx
 import pytest
 from e2b import Sandbox, SandboxState
 
-from hostagent import host
 from ramet.cli.bench.footprint import cached_mb
 from ramet.wire import AGENT_PREFIX, AGENT_TOKEN_HEADER
 from tests.e2e.conftest import point_sdk_at, remove_everything
 from tests.e2e.helpers import count, fork, out, start_counter
-from tests.host.helpers import record_of
+from tests.host.helpers import record_of, short_of_memory
 from tests.installed import ON_HOST
 from tests.server import eventually, free_port, running_services
 
@@ -24,10 +23,8 @@ COMES_BACK = {"on_timeout": "pause", "auto_resume": True}
 @pytest.fixture(scope="module")
 def running(base_image, tmp_path_factory):
     directory, logged = tmp_path_factory.mktemp("dense"), {"log_format": "json", "log_level": "debug"}
-    # What is available lies between the reserve and twice that: the host is short, and still takes sandboxes.
-    short = {"memory_reserve_mb": int(host.memory_mb("MemAvailable") * 0.62), "set_aside_after_idle_s": 1}
     with running_services(
-        directory, logged, monitor_port=free_port(), sandbox_cache_mb=8, **short | logged
+        directory, logged, monitor_port=free_port(), sandbox_cache_mb=8, **short_of_memory() | logged
     ) as services:
         yield services
 

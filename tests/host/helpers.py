@@ -5,6 +5,8 @@ from pathlib import Path
 
 import psutil
 
+from hostagent.allowance import Allowance
+from ramet.config import Settings
 from tests.e2e.helpers import out
 from tests.installed import ON_HOST, system
 
@@ -15,6 +17,11 @@ LIFETIME = {"timeout": 3600, **PATIENT}
 
 def sh(sandbox, command, **options):
     return out(sandbox, command, timeout=0, **PATIENT, **options)
+
+
+def short_of_memory():
+    """What is available lies between the reserve and twice that: the host is short, and still takes sandboxes."""
+    return {"memory_reserve_mb": int(Allowance.of_vms(Settings()).available_mb() * 0.62), "set_aside_after_idle_s": 1}
 
 
 def record_of(agent, sandbox):

@@ -9,11 +9,11 @@ import httpx
 import pytest
 from e2b import Sandbox, SandboxState, TimeoutException
 
-from hostagent import host
 from ramet.blame import blame_of
 from ramet.client import Ramet
 from tests.e2e.conftest import point_sdk_at, remove_everything
 from tests.e2e.helpers import count, fork, out, start_counter
+from tests.host.helpers import short_of_memory
 from tests.installed import ON_HOST
 from tests.server import eventually, free_port, is_alive, running_services
 
@@ -114,7 +114,7 @@ def test_a_long_upload_resumes_a_paused_sandbox_and_arrives_whole(services):
 @pytest.mark.slow
 def test_a_sandbox_with_a_stream_open_at_its_worker_is_not_paused_for_memory(services):
     services.agent.stop()
-    services.agent.start(memory_reserve_mb=int(host.memory_mb("MemAvailable") * 0.62), set_aside_after_idle_s=1)
+    services.agent.start(**short_of_memory())
     heard = Sandbox.create(lifecycle=COMES_BACK)
     waiting = heard.commands.run("read line; echo $line", background=True, stdin=True, timeout=0)
     idle = Sandbox.create(lifecycle=COMES_BACK)
