@@ -34,6 +34,7 @@ DISK_SYNC_TIMEOUT_S = 300
 # QEMU yields every page written since the restore. Past this much that is copied for nothing, the VM is moved.
 MAX_STALE_BYTES = 128 * MIB
 PAUSED = "it is paused; connect to it to resume it"
+UNWRITTEN = "The guest did not write out its files, so they were not captured."
 
 
 async def _answers(request: Awaitable[None], timeout_s: float) -> bool:
@@ -108,14 +109,13 @@ class Capturer:
         async with sandbox.exclusive:
             machine, storage = sandbox.machine, self._storage
             if not await self._get_ready(sandbox, snapshot_id, DISK_SYNC_TIMEOUT_S):
-                raise GuestUnresponsive("The guest did not write out its files, so they were not captured.")
+                raise GuestUnresponsive(UNWRITTEN)
             frozen = False
             try:
-                frozen = await _answers(sandbox.guest.freeze(), ANSWER_TIMEOUT_S)
+                # Again, for what the workload has written meanwhile.
+                if not (frozen := await _answers(sandbox.guest.freeze_and_sync(), DISK_SYNC_TIMEOUT_S)):
+                    raise GuestUnresponsive(UNWRITTEN)
                 lap("freeze")
-                if frozen:  # For what the workload has written meanwhile.
-                    await _answers(sandbox.guest.sync(), SYNC_TIMEOUT_S)
-                    lap("sync")
                 await machine.vm.pause()
                 lap("stop")
                 await machine.seal_disk()

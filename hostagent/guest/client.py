@@ -93,6 +93,13 @@ class Guest(Streams):
             self.link.hold()
             await stream.result()
 
+    async def freeze_and_sync(self) -> None:
+        """The sync goes out before the link is held, as no later request arrives until `wake`."""
+        with self._start(Op.FREEZE) as freezing, self._start(Op.SYNC) as syncing:
+            self.link.hold()
+            await freezing.result()
+            await syncing.result()
+
     async def wake(self, hostname: str = "") -> None:
         """Step the clock, reseed the kernel's generator, set the host name, and only then thaw the workload."""
         self.link.release()
