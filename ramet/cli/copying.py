@@ -71,13 +71,6 @@ def _run(inside: Inside, commands: list[list[str]]) -> None:
             raise RametError(f"The files were copied, but not all links and modes: {said.strip()[:500]}")
 
 
-def _absolute(inside: Inside, path: str) -> str:
-    if path.startswith("/"):
-        return path
-    is_home = path == "~" or path.startswith("~/")
-    return posixpath.join(inside.stat("~" if is_home else "")["path"], path[2:] if is_home else path)
-
-
 def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
     for child in sorted(path.iterdir()):
         yield child, (status := child.lstat())
@@ -86,7 +79,7 @@ def _walk(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
 
 
 def upload(inside: Inside, source: str, target: str) -> None:
-    target = _absolute(inside, target)
+    target = inside.absolute(target)
     if source == "-":
         return inside.write(target, _chunks(sys.stdin.buffer))
     if not (root := Path(source)).exists():
@@ -142,9 +135,9 @@ def _fetch(inside: Inside, entry: Json, path: Path, counted: Counted) -> None:
 
 def download(inside: Inside, source: str, target: str) -> None:
     if target == "-":
-        sys.stdout.buffer.writelines(inside.read(source))
+        sys.stdout.buffer.writelines(inside.read(inside.absolute(source)))
         return
-    top, root = inside.stat(source), Path(target)
+    top, root = inside.stat(inside.absolute(source)), Path(target)
     name = posixpath.basename(source.rstrip("/"))  # The user's word for it, and not the sandbox's.
     if (root.is_dir() or target.endswith("/")) and name not in ("", ".", "..", "~"):
         root /= name

@@ -85,9 +85,8 @@ class Differ:
 
     def changes(self, sandbox: Which, path: str, since: str | None) -> list[Change]:
         api, sandbox_id = self._session.api, id_of(sandbox)
-        if not path.startswith("/"):  # It is relative to its own user's home, and the listing is made as root.
-            inside = Inside.of(api, sandbox_id)
-            path = posixpath.join(inside.stat("~" if path else "")["path"], path.removeprefix("~").lstrip("/"))
+        if not path.startswith("/"):  # For its own user, while the listing is made as root.
+            path = Inside.of(api, sandbox_id).absolute(path)
         path = posixpath.normpath(path)
         now = _listing(Inside.of(api, sandbox_id, "root"), path)
         then = (

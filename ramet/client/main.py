@@ -100,7 +100,7 @@ class Ramet:
     def changes(self, sandbox: Which, path: str = "", *, since: str | None = None) -> list[Change]:
         """The files under `path` that differ from its group, from what it was created from, or from a snapshot.
 
-        By default `path` is the directory in which its commands run.
+        By default `path` is the directory in which its commands run, and a relative one starts there.
         """
         return self._differ.changes(sandbox, path, since)
 

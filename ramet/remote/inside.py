@@ -2,6 +2,7 @@
 
 import base64
 import json
+import posixpath
 import signal
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -155,6 +156,13 @@ class Inside:
     def stat(self, path: str) -> Json:
         entry: Json = self._call("/filesystem.Filesystem/Stat", {"path": path})["entry"]
         return entry
+
+    def absolute(self, path: str) -> str:
+        """A relative path starts where commands run. The protocol would start it at the home."""
+        if path.startswith("/"):
+            return path
+        is_home = path == "~" or path.startswith("~/")
+        return posixpath.join(self.stat("~" if is_home else "")["path"], path[1:].lstrip("/") if is_home else path)
 
     def listing(self, path: str, depth: int = ANY_DEPTH) -> list[Json]:
         """A directory comes before what is in it. No link is followed."""

@@ -14,7 +14,7 @@ import termios
 from contextlib import contextmanager
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, Template
 
 from ramet.ids import new_id
 from tests import oci
@@ -157,6 +157,16 @@ def test_cp_brings_a_tree_back_as_it_went_in(sandbox, tmp_path):
     assert b"through a link" in run("cp", f"{name}:trap", tmp_path, status=1).stderr
     assert b"nothing" in run("cp", f"{name}:nothing", tree / "tool", status=1).stderr
     assert (list(outside.iterdir()), (tree / "tool").read_text()[:2]) == ([], "#!")
+
+
+def test_a_relative_path_starts_where_commands_run_in_both_directions(ramet):
+    Template.build(Template().from_template("base").set_workdir("/var/tmp"), "elsewhere")
+    sandbox = Sandbox.create("elsewhere")
+    name = sandbox.sandbox_id
+    run("cp", "-", f"{name}:same", input=b"at work")
+    run("cp", "-", f"{name}:~/same", input=b"at home")
+    assert out(sandbox, "cat /var/tmp/same /home/user/same") == "at workat home"
+    assert [say("cp", f"{name}:{path}", "-") for path in ("same", "~/same")] == ["at work", "at home"]
 
 
 def test_port_forward_carries_plain_tcp_with_a_half_close(ramet, sandbox):
