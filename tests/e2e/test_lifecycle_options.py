@@ -69,18 +69,6 @@ def test_files_can_be_kept_without_memory_and_booted_at_another_size(ramet, sand
     assert 19_000 < int(out(child, "df -m --output=size / | tail -1")) <= 20_480
 
 
-def test_a_pause_of_files_keeps_what_is_written_up_to_its_last_moment(sandbox):
-    told = []
-    writing = sandbox.commands.run("while :; do echo $((++n)) >>log; echo $n; done", background=True, timeout=0)
-    with ThreadPoolExecutor() as threads:
-        listening = threads.submit(writing.wait, on_stdout=told.append)
-        eventually(lambda: told)
-        sandbox.pause(mode="filesystem")
-        assert "paused" in str(listening.exception())
-    last_told = int("".join(told).split("\n")[-2])
-    assert int(out(sandbox.connect(), "tail -n 1 log")) >= last_told
-
-
 def test_an_idempotency_key_makes_one_sandbox_however_often_it_is_sent(ramet):
     with pytest.raises(Exception, match="MiB of memory"):
         Sandbox.create(idempotency_key="once", memory_mb=1 << 20)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox
@@ -9,6 +10,7 @@ from e2b import Sandbox
 from tests.e2e.helpers import count, start_counter
 from tests.host.helpers import LIFETIME, PATIENT, checksums, record_of, scribble, sh
 from tests.installed import ON_HOST
+from tests.server import eventually
 
 
 def fork(parent, number):
@@ -75,3 +77,15 @@ def test_a_sandbox_that_is_forked_again_and_again_stays_on_a_short_chain(agent):
     (child,) = fork(sandbox, 1)
     for each in (sandbox, child):
         assert sh(each, "echo 1 > /proc/sys/vm/drop_caches; cat /var/tmp/all", user="root") == numbers.strip()
+
+
+def test_a_pause_of_files_keeps_what_is_written_up_to_its_last_moment(agent):
+    sandbox, told = Sandbox.create(**LIFETIME), []
+    writing = sandbox.commands.run("while :; do echo $((++n)) >>log; echo $n; done", background=True, timeout=0)
+    with ThreadPoolExecutor() as threads:
+        listening = threads.submit(writing.wait, on_stdout=told.append)
+        eventually(lambda: told)
+        sandbox.pause(mode="filesystem", **PATIENT)
+        assert "paused" in str(listening.exception())
+    last_told = int("".join(told).split("\n")[-2])
+    assert int(sh(sandbox.connect(**LIFETIME), "tail -n 1 log")) >= last_told

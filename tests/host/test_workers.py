@@ -95,6 +95,9 @@ def test_a_stream_goes_on_through_forks_and_a_new_vm_and_is_told_why_it_ends(ser
             break
     else:
         pytest.fail("the parent never moved onto a shorter chain")
+    out(parent, "echo unsynced >kept")
+    files = parent.create_snapshot(mode="filesystem")
+    assert out(Sandbox.create(files.snapshot_id), "cat kept") == "unsynced"
     out(parent, "touch done")
     lines = flood.wait().stdout.split()
     assert lines == [str(number) for number in range(len(lines))]
