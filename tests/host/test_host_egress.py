@@ -3,12 +3,15 @@
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from e2b import Sandbox
 
+from ramet.client import Ramet
 from tests.host.helpers import LIFETIME, PATIENT, sh
 from tests.installed import ON_HOST, system
+from tests.server import eventually
 
 pytestmark = pytest.mark.skipif(not ON_HOST, reason="it changes the host's network: see `make test-host`")
 
@@ -47,6 +50,11 @@ def greeting(sandbox, address, port=7000):
     return sh(sandbox, f"head -n1 < /dev/tcp/{address}/{port} || echo refused")
 
 
+def denied(sandbox):
+    with closing(Ramet()) as client:
+        return {event.detail["destination"] for event in client.events(sandbox=sandbox, kinds=["connection_denied"])}
+
+
 def hold(sandbox):
     """A connection that sends on each line of the command's input, and prints the echo."""
     script = f"exec 3<>/dev/tcp/{PUBLIC}/7000; read <&3; echo open; cat <&0 >&3 & cat <&3 || echo cut"
@@ -61,6 +69,7 @@ def test_a_guest_reaches_the_outside_as_the_host_and_nothing_private(agent, outs
         system("bash", "-c", f": < /dev/tcp/{address}/{port}")  # The host itself gets through.
         assert greeting(sandbox, address, port) == "refused"
     assert greeting(sandbox, PUBLIC) == HOST
+    eventually(lambda: denied(sandbox) == {f"{PRIVATE}:7000", f"{HOST}:22"}, "the refusals in the audit trail")
     echo = "head -c 2M /dev/urandom >sent; cat sent >&3 & head -c 2M <&3 | cmp - sent"
     assert sh(sandbox, f"exec 3<>/dev/tcp/{PUBLIC}/7000; read <&3; {echo}") == ""
 
