@@ -9,7 +9,8 @@ import pytest
 from tests.testbed import inventory, workbench
 from tests.testbed.playbook import Playbook, footprint
 
-SUITES = os.environ.get("RAMET_TEST_PYTEST", 'tests/contract tests/host -m "not slow"')
+OF_E2E = " ".join(f"tests/e2e/test_{name}.py" for name in ("lifecycle_options", "rollouts", "runs"))
+SUITES = os.environ.get("RAMET_TEST_PYTEST", f'tests/contract tests/host {OF_E2E} -m "not slow"')
 PRODUCTION = inventory.artifacts() is not None
 SERVICES = [
     *("ramet-firewall", "ramet-kvm", "ramet-hardening", "ramet-hostagent", "ramet-controlplane"),
