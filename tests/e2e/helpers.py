@@ -1,4 +1,8 @@
+from contextlib import closing
+
 from e2b import Sandbox
+
+from ramet.client import Ramet
 
 
 def out(sandbox, command, **options):
@@ -26,3 +30,8 @@ def count(sandbox):
 
 def listed(**options):
     return [info.sandbox_id for info in Sandbox.list(**options).next_items()]
+
+
+def denied(sandbox):
+    with closing(Ramet()) as client:
+        return {event.detail["destination"] for event in client.events(sandbox=sandbox, kinds=["connection_denied"])}

@@ -4,9 +4,8 @@ import pytest
 from e2b import ALL_TRAFFIC, CommandExitException, Sandbox, SandboxException, SandboxNotFoundException
 
 from hostagent.network.base import GATEWAY_ADDRESS, GUEST_ADDRESS
-from ramet.client import Ramet
 from tests import netlab
-from tests.e2e.helpers import fork, out
+from tests.e2e.helpers import denied, fork, out
 from tests.netlab import INTERNET_ADDRESS, INTERNET_NAME, PORT
 from tests.server import eventually_none
 
@@ -26,11 +25,8 @@ def egress_of(sandbox):
 
 
 def expect_denials(sandbox, *destinations):
-    def on_record():
-        return {each.detail["destination"] for each in Ramet().events(sandbox=sandbox, kinds=["connection_denied"])}
-
-    eventually_none(lambda: set(destinations) - on_record())
-    assert f"{GUEST_ADDRESS}:{PORT}" not in on_record()
+    eventually_none(lambda: set(destinations) - denied(sandbox))
+    assert f"{GUEST_ADDRESS}:{PORT}" not in denied(sandbox)
 
 
 def check_the_default(sandbox):

@@ -3,12 +3,11 @@
 import signal
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 from e2b import Sandbox
 
-from ramet.client import Ramet
+from tests.e2e.helpers import denied
 from tests.host.helpers import LIFETIME, PATIENT, sh
 from tests.installed import ON_HOST, system
 from tests.server import eventually
@@ -48,11 +47,6 @@ def outside():
 
 def greeting(sandbox, address, port=7000):
     return sh(sandbox, f"head -n1 < /dev/tcp/{address}/{port} || echo refused")
-
-
-def denied(sandbox):
-    with closing(Ramet()) as client:
-        return {event.detail["destination"] for event in client.events(sandbox=sandbox, kinds=["connection_denied"])}
 
 
 def hold(sandbox):
