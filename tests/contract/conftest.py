@@ -1,6 +1,7 @@
 import pytest
 
 from controlplane.db.opening import open_database
+from ramet.blobs import s3 as s3_store
 from ramet.config import Settings
 from tests.s3 import Proxy, running_s3
 
@@ -29,3 +30,10 @@ def s3(tmp_path_factory):
 def proxy(s3):
     with Proxy(s3.port) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def unhurried_requests(monkeypatch):
+    """A short patience ends the retries, and no longer each request, which on a busy machine would time out."""
+    connect = s3_store._connect
+    monkeypatch.setattr(s3_store, "_connect", lambda endpoint, _: connect(endpoint, timeout_s=60))

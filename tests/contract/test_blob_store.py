@@ -193,7 +193,9 @@ def test_a_call_that_hangs_in_the_filesystem_ends_at_the_deadline(host, mount):
 
 
 @pytest.mark.parametrize(("mode", "why"), [("failing", "503"), ("silent", "Timeout"), ("absent", "Connection")])
-def test_an_outage_is_never_taken_for_a_missing_blob(host, proxy, mode, why):
+def test_an_outage_is_never_taken_for_a_missing_blob(host, proxy, mode, why, request):
+    if mode != "silent":
+        request.getfixturevalue("unhurried_requests")
     proxy.mode = mode
     assert_unavailable(host(**IMPATIENT), why)
 

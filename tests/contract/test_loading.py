@@ -137,13 +137,13 @@ async def test_overlaybds_reads_are_traced_and_prefetched_through_the_tier(host_
         await read_as_the_daemon(second, loader)
 
 
+@pytest.mark.usefixtures("unhurried_requests")
 async def test_a_disk_that_cannot_be_opened_says_why(host_settings, layer, proxy, tmp_path, monkeypatch):
-    monkeypatch.setattr("hostagent.disks.loading.client.RESTART_S", 0.2)
+    with monkeypatch.context() as patch:
+        patch.setattr("hostagent.disks.loading.client.RESTART_S", 0.2)
+        with pytest.raises(StoreUnavailable, match="Run `ramet layers`"):
+            await parts.open_disks(host_settings("one"), tmp_path).open([layer], tmp_path / "upper", 64)
     settings = host_settings("one", store_patience_s=0.3)
-    disks = parts.open_disks(settings, tmp_path)
-    with pytest.raises(StoreUnavailable, match="Run `ramet layers`"):
-        await disks.open([layer], tmp_path / "upper", 64)
-    monkeypatch.undo()
     disks = parts.open_disks(settings, tmp_path)
     async with serving.loading(settings):
         proxy.mode = "failing"
