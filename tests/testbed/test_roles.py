@@ -149,7 +149,8 @@ class TestUpstreamReleases:
     WRONG = "0" * 64
 
     @pytest.fixture(scope="class")
-    def releases(self, machine, tmp_path_factory):
+    @classmethod
+    def releases(cls, machine, tmp_path_factory):
         directory = tmp_path_factory.mktemp("releases")
         lookalikes.write(directory, firecracker_versions=("1.17.0", "1.98.0", "1.99.0"))
         machine.copy_in([f"{directory}/"], "/srv/releases/")

@@ -21,7 +21,7 @@ PACKAGES = (
 )
 _SYNCED = ("ramet", "controlplane", "hostagent", "tests", "examples", "images", "docs", "pyproject.toml")
 _UNUSED_IN_A_VM = re.compile(r"ansible|ziglang|mypy|ruff|black|pip\b|(pytest_)?testinfra|.*\.pth$")
-_SCRIPTS = {"ramet": "from ramet.cli.main import run", "pytest": "from pytest import console_main as run"}
+_SCRIPTS = {"ramet": "from ramet.cli.main import run", "pytest": "from pytest import main as run"}
 
 
 def make_python_disk(machine: Machine) -> Path:
