@@ -21,7 +21,10 @@ SETTLE_S = 20 if ON_HOST else 2
 
 
 def settled_holdings(agent):
-    """Once pools are full and uploads are done."""
+    """Once pools are full and uploads are done. No sandbox may be running."""
+    # After a slow start, such as another test's boot, the pool puts off its refill for longer than SETTLE_S.
+    eventually(agent.vms, "the warm pool to refill", 30 * SETTLE_S)
+    time.sleep(SETTLE_S)
     before = None
     while before != (before := holdings(agent)):
         time.sleep(SETTLE_S)
@@ -69,7 +72,7 @@ def test_abandoned_creates_forks_and_pauses_leave_nothing(agent, rounds):
 
     time.sleep(SETTLE_S)
     parent.connect(**LIFETIME)
-    eventually(every_vm_is_listed, "every VM to be listed or pooled", 600)
+    eventually(every_vm_is_listed, "every VM to be listed or pooled", 30 * SETTLE_S)
     assert (checksums(parent), count(parent)) == (expected, 1)
     remove_everything()
     with suppress(AssertionError):  # The control plane sweeps up snapshots every 30 s.
